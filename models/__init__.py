@@ -1,0 +1,1 @@
+"""Test problems whose true law is known."""

@@ -1,0 +1,73 @@
+"""Users' arrays as checked tensors."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+Array = Tensor | ArrayLike
+
+
+def as_tensor(values: Array, name: str) -> Tensor:
+    """Return ``values`` as a tensor, without a copy where torch can share the memory."""
+    if isinstance(values, Tensor):
+        return values
+    if np.ma.is_masked(values):  # the numbers under a mask are filler, not data
+        values = np.ma.asarray(values, float).filled(np.nan)
+    try:
+        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a tensor or a rectangular array of numbers, but this "
+            f"{type(values).__name__} is not one ({error})"
+        ) from error
+
+
+def check_finite(values: Tensor, name: str) -> None:
+    """Raise if ``values`` holds NaN or an infinity, and say where."""
+    # A finite sum settles it in one pass, with no mask as large as the data.
+    if values.detach().sum().isfinite():
+        return
+    for test, kind in ((torch.isnan, "NaN (missing)"), (torch.isinf, "infinite")):
+        bad = test(values)
+        if bad.any():
+            first = tuple(bad.nonzero()[0].tolist())
+            raise ValueError(
+                f"{name} has {int(bad.sum())} {kind} values, the first at index {first}. "
+                "Drop those examples or fill the values in."
+            )
+
+
+def as_examples(values: Array, name: str) -> Tensor:
+    """Return a real, finite tensor with at least one example along its first axis."""
+    tensor = as_tensor(values, name)
+    if tensor.ndim == 0 or tensor.numel() == 0:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, which holds no examples. "
+            "Give at least one, with examples along the first axis."
+        )
+    if tensor.is_complex():
+        raise TypeError(
+            f"{name} is complex. Give its real and imaginary parts as two channels, "
+            "for example with torch.view_as_real."
+        )
+    check_finite(tensor, name)
+    return tensor
+
+
+def as_pairs(x: Array, y: Array, prefix: str = "") -> tuple[Tensor, Tensor]:
+    """Return inputs and targets as checked tensors of equal length."""
+    inputs, targets = as_examples(x, f"{prefix}x"), as_examples(y, f"{prefix}y")
+    if len(inputs) != len(targets):
+        raise ValueError(
+            f"Mismatched lengths: {prefix}x has {len(inputs)} examples and {prefix}y has "
+            f"{len(targets)}. Both need one row per example, examples first."
+        )
+    return inputs, targets
+
+
+def sort_last(values: Tensor) -> Tensor:
+    """Sort along the last axis, in NumPy where that is possible: it is ten times faster."""
+    if values.is_cpu and not values.requires_grad:
+        return torch.from_numpy(np.sort(values.contiguous().numpy()))
+    return values.sort(-1).values

@@ -1,0 +1,121 @@
+"""Calling a module with offsets added to some of its weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from .linear import dense_forward, sparse_forward
+from .selection import real_size
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The generated entries of one parameter."""
+
+    names: tuple[str, ...]  # several where the parameter is tied
+    span: slice  # of the vector of offsets
+    entries: Tensor | None  # flat indices, or None for all
+
+    def added(self, base: Tensor, offsets: Tensor) -> Tensor:
+        """``base`` with its share of the vector ``offsets`` added."""
+        part = offsets[self.span]
+        if self.entries is not None:
+            part = part.new_zeros(real_size(base)).index_put((self.entries,), part)
+        if base.is_complex():
+            part = torch.complex(part[0::2], part[1::2])
+        return base + part.reshape(base.shape).to(base.dtype)
+
+
+def find_slots(net: nn.Module, positions: Tensor) -> list[Slot]:
+    """Split a selection by parameter."""
+    names: dict[Tensor, list[str]] = {}
+    seen = set()
+    for name, parameter in net.named_parameters(remove_duplicate=False):
+        place = _owner(net, name)  # a layer used twice has one place, two names
+        if place not in seen:
+            seen.add(place)
+            names.setdefault(parameter, []).append(name)
+    slots, start = [], 0
+    for parameter, aliases in names.items():
+        stop = start + real_size(parameter)
+        first, last = int((positions < start).sum()), int((positions < stop).sum())
+        if last > first:
+            entries = None if last - first == stop - start else positions[first:last] - start
+            slots.append(Slot(tuple(aliases), slice(first, last), entries))
+        start = stop
+    return slots
+
+
+def slots_by_layer(net: nn.Module, slots: list[Slot]) -> dict[nn.Module, list[Slot]]:
+    """The same slots, named relative to the submodules that own them."""
+    layers: dict[nn.Module, list[Slot]] = {}
+    for slot in slots:
+        for name in slot.names:
+            layer, local = _owner(net, name)
+            layers.setdefault(layer, []).append(replace(slot, names=(local,)))
+    return layers
+
+
+def is_sparse(module: nn.Module, slot: Slot) -> bool:
+    """Whether a slot is a few entries of a plain linear layer's matrix."""
+    layer, local = _owner(module, slot.names[0])
+    return (
+        slot.entries is not None
+        and len(slot.names) == 1
+        and _is_plain_matrix(layer, local)
+        and 8 * len(slot.entries) <= getattr(layer, local).numel()
+    )
+
+
+def call_with_offsets(
+    module: nn.Module, slots: list[Slot], offsets: Tensor, x: Tensor, linear: bool = False
+) -> Tensor:
+    """``module(x)`` under one vector of offsets.
+
+    With ``linear``, linear layers take forms that suit ``vmap``. Those miss a few generated entries
+    of a matrix that the network reads without calling its layer.
+    """
+    weights = {}
+    with ExitStack() as stack:
+        for slot in slots:
+            layer, local = _owner(module, slot.names[0])
+            if linear and slot.entries is not None and is_sparse(module, slot):
+                forward = partial(sparse_forward, layer, slot.entries, offsets[slot.span])
+                stack.enter_context(replaced_forward(layer, forward))
+                continue
+            if linear and _is_plain_matrix(layer, local):
+                stack.enter_context(replaced_forward(layer, partial(dense_forward, layer)))
+            weights |= dict.fromkeys(slot.names, slot.added(getattr(layer, local), offsets))
+        return functional_call(module, weights, (x,), tie_weights=False)
+
+
+@contextmanager
+def replaced_forward(layer: nn.Module, forward: Callable[..., Any] | None) -> Iterator[None]:
+    """Give one layer another ``forward`` for a while; ``None`` means its class's."""
+
+    def assign(value: Callable[..., Any] | None) -> None:
+        vars(layer).pop("forward", None)
+        if value is not None:
+            vars(layer)["forward"] = value
+
+    before = vars(layer).get("forward")
+    assign(forward)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
+def _owner(module: nn.Module, name: str) -> tuple[Any, str]:
+    path, _, local = name.rpartition(".")
+    return module.get_submodule(path), local
+
+
+def _is_plain_matrix(layer: nn.Module, local: str) -> bool:
+    return type(layer) is nn.Linear and local == "weight" and not layer.weight.is_complex()

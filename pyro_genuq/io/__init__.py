@@ -1,0 +1,5 @@
+"""Files in and out."""
+
+from .model_file import load, save
+
+__all__ = ["load", "save"]

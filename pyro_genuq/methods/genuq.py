@@ -1,0 +1,218 @@
+"""GenUQ: a network some of whose weights come from a generator."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from ..arrays import Array, as_examples
+from ..infer import EnergyScore, HyperGuide
+from ..infer.generator import LATENT_SIZE, WIDTHS, Generator
+from ..infer.offsets import find_slots
+from ..infer.parameters import declare_parameters
+from ..infer.probing import evaluating, output_shape
+from ..infer.routes import OffsetRunner
+from ..infer.selection import select_auto, select_named, select_random
+from ..resizable import Resizable
+from ..seeding import forked_rng
+from .base import Method
+
+
+class GenUQ(Method, Resizable):
+    r"""A stochastic operator :math:`y = f_{\theta + g(z)}(x)`, trained by the energy score.
+
+    The generator :math:`g` turns normal noise :math:`z` into offsets for a few of the network's
+    weights :math:`\theta` (Yen, Jones and Patel, "GenUQ: Predictive Uncertainty Estimates via
+    Generative Hyper-Networks"). It learns the randomness of the process, not the uncertainty that
+    comes from having few data.
+
+    Args:
+        net: Any module that maps ``(examples, ...)`` to a tensor shaped like the targets. It is
+            trained in place.
+        weights: Which weights to generate. ``"auto"`` takes the names in ``net.genuq_weights`` or
+            else finds the output heads and nearby biases. ``"random"`` takes a share of all
+            entries, as the paper does. Otherwise, names of parameters or submodules, with ``*``
+            as a wildcard.
+        fraction: That share, for ``weights="random"``. By default 0.004.
+        latent_size: The dimension of :math:`z`.
+        widths: The generator's hidden widths. The paper's are ``(10, 20, 30, 40)``.
+        num_particles: Draws per example in a training step.
+        beta: The energy score's exponent, in (0, 2).
+
+    Example:
+        >>> method = GenUQ(nn.Sequential(nn.Linear(3, 16), nn.GELU(), nn.Linear(16, 2)))
+        >>> method.sample(torch.randn(5, 3), 100).shape
+        torch.Size([100, 5, 2])
+        >>> method.generated_weights
+        {'0.bias': 16, '2.weight': 32, '2.bias': 2}
+    """
+
+    positions: Tensor
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        weights: str | Sequence[str] = "auto",
+        fraction: float | None = None,
+        latent_size: int = LATENT_SIZE,
+        widths: Sequence[int] = WIDTHS,
+        num_particles: int = 16,
+        beta: float = 1.0,
+    ) -> None:
+        super().__init__(net)
+        if fraction is not None and (weights != "random" or not 0 < fraction <= 1):
+            raise ValueError(
+                f"fraction is a share in (0, 1] that goes with weights='random', but it is "
+                f"{fraction} and weights is {weights!r}."
+            )
+        self.weights = weights if isinstance(weights, str) else list(weights)
+        self.fraction = fraction
+        self.loss: EnergyScore = EnergyScore(
+            num_particles, beta=beta, vectorize_particles=True, max_plate_nesting=1
+        )
+        self.hyper = HyperGuide(
+            self._prior,
+            latent_size=latent_size,
+            widths=widths,
+            example_plates=["data"],
+            create_plates=_data_plate,
+        )
+        self.hyper.generators[0] = Generator(latent_size, widths, learn_loc=False)
+        self.register_buffer("positions", torch.empty(0, dtype=torch.int64))
+        self._runner: OffsetRunner | None = None
+        if not any(map(nn.parameter.is_lazy, net.parameters())):
+            self._select(None)
+
+    @property
+    def generated_weights(self) -> dict[str, int]:
+        """How many real numbers are generated in each parameter.
+
+        With ``weights="auto"`` around a user's network it is empty until the method sees inputs.
+        """
+        slots = find_slots(self.net, self.positions)
+        return {slot.names[0]: slot.span.stop - slot.span.start for slot in slots}
+
+    def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """The Pyro model: latent site ``"weight_offsets"`` and observed site ``"y"``."""
+        inputs = self.encode(x)
+        runner = self._prepared(inputs)
+        declare_parameters("genuq.net", self.net)
+        training = y is not None and torch.is_grad_enabled()
+        with _data_plate(len(x)), nullcontext() if training else evaluating(self.net):
+            offsets = self._offsets()
+            outputs = runner(inputs, offsets.reshape(-1, *offsets.shape[-2:]), y is None)
+            return self.observe(
+                outputs.reshape(offsets.shape[:-2] + outputs.shape[1:]), y, outputs.ndim - 2
+            )
+
+    def guide(self, x: Tensor, y: Tensor | None = None) -> dict[str, Tensor]:
+        """The Pyro guide: a :class:`HyperGuide` with fresh noise for each example."""
+        if not len(self.positions):
+            self._prepared(self.encode(x))
+        return self.hyper(len(x))
+
+    def observe(self, outputs: Tensor, y: Tensor | None, event_dim: int) -> Tensor:
+        batch_dims = outputs.ndim - event_dim
+        if y is not None:
+            self.check_target(outputs.shape[batch_dims - 1 :], y)
+            y = y.to(outputs.device)
+        self.outputs.check(outputs.shape[batch_dims:])
+        # The norm is a root mean square in normalised units.
+        unit = self.outputs.inverse_scale() if self.outputs.fitted else 1.0
+        infer: Any = {"quadrature_weights": unit**2 / outputs.shape[batch_dims:].numel()}
+        site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
+        return pyro.sample("y", site, obs=y, infer=infer)
+
+    def sample_operator(self, *, seed: int | None = None) -> "Operator":
+        """Draw one set of weights, as a deterministic function to apply to any inputs.
+
+        Example:
+            >>> operator = GenUQ(nn.Linear(3, 2), weights="bias").sample_operator(seed=0)
+            >>> x = torch.randn(5, 3)
+            >>> torch.equal(operator(x), operator(x))
+            True
+        """
+        if not len(self.positions):
+            raise ValueError("No weights have been chosen yet. Train the method first.")
+        with self._sampling(seed):
+            return Operator(self, self.hyper(1)["weight_offsets"][0])
+
+    def footprint(self, x: Tensor) -> int:
+        inputs = self.encode(x[:3])
+        return (
+            self._prepared(inputs).footprint(inputs) + len(self.positions) + max(self.hyper.widths)
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "weights": self.weights,
+            "fraction": self.fraction,
+            "latent_size": self.hyper.latent_size,
+            "widths": list(self.hyper.widths),
+            "num_particles": self.loss.num_particles,
+            "beta": self.loss.beta,
+        }
+
+    def _prior(self, count: int) -> None:
+        with _data_plate(count):
+            self._offsets()
+
+    def _offsets(self) -> Tensor:
+        # The energy score ignores this prior. It serves where the model runs without the guide.
+        zero = self._like().new_zeros(len(self.positions))
+        prior = dist.Normal(zero, zero + 0.1, validate_args=False).to_event(1)
+        return pyro.sample("weight_offsets", prior)
+
+    def _prepared(self, inputs: Tensor) -> OffsetRunner:
+        if not len(self.positions):
+            output_shape(self.net, inputs)  # gives lazy layers their parameters
+            with forked_rng(self.device):
+                self._select(inputs)
+        if self._runner is None or self._runner.positions is not self.positions:
+            self._runner = OffsetRunner(self.net, self.positions, inputs)
+        return self._runner
+
+    def _select(self, inputs: Tensor | None) -> None:
+        """Choose the weights and build the generator, if that is possible with what is known."""
+        names = getattr(self.net, "genuq_weights", None) if self.weights == "auto" else self.weights
+        if names == "random":
+            positions = select_random(self.net, self.fraction or 0.004)
+        elif names is not None:
+            positions = select_named(self.net, [names] if isinstance(names, str) else names)
+        elif inputs is not None:
+            positions = select_auto(self.net, inputs)
+        else:
+            return
+        self.positions = positions.to(self.device)
+        zero = self._like().new_zeros(len(positions))
+        self.hyper.generators[0].build(zero, zero + 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_runner": None}
+
+
+class Operator:
+    """One draw of a :class:`GenUQ`'s weights. Later training does not change it."""
+
+    def __init__(self, method: GenUQ, offsets: Tensor) -> None:
+        self._method = copy.deepcopy(method).eval().requires_grad_(False)
+        net = self._method.net
+        for slot in find_slots(net, method.positions):
+            parameter = net.get_parameter(slot.names[0])
+            parameter.copy_(slot.added(parameter, offsets))
+
+    def __call__(self, x: Array) -> Tensor:
+        """Map ``(examples, ...)`` to ``(examples, *points)``, differentiably in ``x``."""
+        inputs = self._method.encode(as_examples(x, "x"))
+        batch = inputs.repeat_interleave(2 if len(inputs) == 1 else 1, 0)  # survives squeeze()
+        return self._method.outputs.decode(self._method.net(batch)[: len(inputs)])
+
+
+def _data_plate(count: int) -> pyro.plate:
+    return pyro.plate("data", count, dim=-1)

@@ -1,0 +1,94 @@
+"""Modal operator regression for physics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .mlp import perceptron
+
+_WAVENUMBER_UNIT = 8.0  # brings the modes that usually carry the signal to order one
+
+
+class MORPhysics(nn.Module):
+    r"""A pointwise nonlinearity followed by a Fourier multiplier, on a periodic grid.
+
+    .. math:: f(u) = \mathcal F^{-1}\, g(\kappa)\, \mathcal F\, h(u)
+
+    :math:`h`, :math:`\operatorname{Re} g` and :math:`\operatorname{Im} g` are perceptrons (Patel
+    and Desjardins, 2018). :math:`\kappa` counts periods across the domain, so one network serves
+    every resolution. The defaults are the GenUQ paper's.
+
+    Args:
+        dims: The grid's dimension.
+        in_channels: Input channels.
+        out_channels: Output channels.
+        terms: How many pairs of :math:`h` and :math:`g` are summed in each output channel. By
+            default, the larger channel count.
+        width: The perceptrons' width.
+        depth: Their number of hidden layers.
+
+    Example:
+        >>> net = MORPhysics()
+        >>> sum(p.numel() for p in net.parameters())
+        16131
+        >>> MORPhysics(dims=2, in_channels=3)(torch.zeros(4, 3, 9, 16)).shape
+        torch.Size([4, 1, 9, 16])
+    """
+
+    def __init__(
+        self,
+        dims: int = 1,
+        in_channels: int = 1,
+        out_channels: int = 1,
+        *,
+        terms: int | None = None,
+        width: int = 32,
+        depth: int = 6,
+    ) -> None:
+        super().__init__()
+        if dims < 1 or depth < 1:
+            raise ValueError(f"dims ({dims}) and depth ({depth}) must be at least 1.")
+        self.grid_dims, self.in_channels, self.out_channels = dims, in_channels, out_channels
+        self.terms = max(in_channels, out_channels) if terms is None else terms
+        self.width, self.depth = width, depth
+        hidden = [width] * depth
+        self.h = perceptron([in_channels, *hidden, self.terms])
+        self.g_real = perceptron([dims, *hidden, out_channels * self.terms])
+        self.g_imag = perceptron([dims, *hidden, out_channels * self.terms])
+        self.genuq_weights = [f"{name}.{2 * depth}" for name in ("h", "g_real", "g_imag")]
+
+    def forward(self, u: Tensor) -> Tensor:
+        """Map ``(examples, in_channels, *grid)`` to ``(examples, out_channels, *grid)``.
+
+        With one input channel, that axis may be left out. A single output channel's then is too.
+        """
+        bare = u.ndim == self.grid_dims + 1 and self.in_channels == 1
+        if not bare and (u.ndim != self.grid_dims + 2 or u.shape[1] != self.in_channels):
+            raise ValueError(
+                f"This MORPhysics takes (examples, {self.in_channels} channels, {self.grid_dims} "
+                f"grid axes), not {tuple(u.shape)}. Set dims and in_channels to match the data."
+            )
+        grid, axes = u.shape[-self.grid_dims :], tuple(range(-self.grid_dims, 0))
+        pointwise = self.h(u[..., None] if bare else u.movedim(1, -1)).movedim(-1, 1)
+        spectrum = torch.fft.rfftn(pointwise, dim=axes)
+        wavenumbers = _wavenumbers(grid, u) / _WAVENUMBER_UNIT
+        g = torch.complex(self.g_real(wavenumbers), self.g_imag(wavenumbers)).movedim(-1, 0)
+        mixed = g.unflatten(0, (self.out_channels, self.terms)) * spectrum[:, None]
+        v = torch.fft.irfftn(mixed.sum(2) if self.terms > 1 else mixed.squeeze(2), grid, axes)
+        return v.squeeze(1) if bare and self.out_channels == 1 else v
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, for model files."""
+        names = ("in_channels", "out_channels", "terms", "width", "depth")
+        return {"dims": self.grid_dims} | {name: getattr(self, name) for name in names}
+
+
+def _wavenumbers(grid: torch.Size, like: Tensor) -> Tensor:
+    """``(*modes, dims)``, in the layout of ``rfftn``."""
+    kinds = [torch.fft.fftfreq] * (len(grid) - 1) + [torch.fft.rfftfreq]
+    lines = [
+        kind(size, 1 / size, dtype=like.dtype, device=like.device)
+        for kind, size in zip(kinds, grid, strict=True)
+    ]
+    return torch.stack(torch.meshgrid(*lines, indexing="ij"), -1)

@@ -1,0 +1,28 @@
+"""What a call of ``fit`` reports."""
+
+from dataclasses import dataclass, field
+
+
+class DivergenceWarning(RuntimeWarning):
+    """Training blew up, and the best weights before that were kept."""
+
+
+@dataclass
+class History:
+    """Scores per example, in normalised units. Entry ``i`` of each list is epoch ``i + 1``.
+
+    Attributes:
+        train: The mean loss over the epoch's minibatches.
+        validation: The held-out loss at the epoch's end. Empty without validation data.
+        learning_rate: The rate at the epoch's last step.
+        best_epoch: The epoch whose weights were kept; 0 for the starting weights.
+        diverged: Whether training stopped because the loss blew up.
+        seconds: The wall-clock time.
+    """
+
+    train: list[float] = field(default_factory=list)
+    validation: list[float] = field(default_factory=list)
+    learning_rate: list[float] = field(default_factory=list)
+    best_epoch: int = 0
+    diverged: bool = False
+    seconds: float = 0.0
