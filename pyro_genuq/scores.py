@@ -131,7 +131,7 @@ def check_beta(beta: float) -> None:
 
 
 def score_errors(errors: Tensor, beta: float) -> Tensor:
-    """The energy score of weighted ``draws - target``, ``(draws, examples, *points)``; unchecked."""
+    """The energy score of weighted, unchecked ``draws - target``: ``(draws, examples, ...)``."""
     points = _by_example(errors)
     count = points.shape[1]
     if beta == 1 and points.shape[2] == 1:

@@ -84,7 +84,7 @@ class EnergyScore(ELBO):
         loss = self.differentiable_loss(model, guide, *args, **kwargs)
         if loss.requires_grad:
             loss.backward()
-        return float(warn_if_nan(loss.item(), "loss"))
+        return warn_if_nan(loss.detach(), "loss").item()
 
     def differentiable_loss(
         self, model: Program, guide: Program, *args: Any, **kwargs: Any
@@ -153,7 +153,9 @@ class EnergyScore(ELBO):
 
 
 class _LossModule(ELBOModule):
-    def __init__(self, model: Program, guide: Program, elbo: ELBO) -> None:
+    elbo: Any
+
+    def __init__(self, model: Any, guide: Any, elbo: ELBO) -> None:
         super().__init__(model, guide, elbo)
         # Bound methods have no parameters of their own; their owners do.
         owners = (getattr(program, "__self__", None) for program in (model, guide))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -70,7 +70,7 @@ class HyperGuide(AutoGuide):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Draw every generated site, given the model's arguments, and return them by name."""
         # Reading the attribute would hand the parameters over to the global param store.
-        generators = cast(nn.ModuleList, self._modules["generators"])
+        generators: Any = self._modules["generators"]
         if self._groups is None:
             with _aside(generators):
                 self._groups = self._setup(generators, args, kwargs)
@@ -95,7 +95,7 @@ class HyperGuide(AutoGuide):
         return values
 
     def _setup(
-        self, generators: nn.ModuleList, args: Any, kwargs: Any
+        self, generators: Any, args: Any, kwargs: Any
     ) -> dict[tuple[str, ...], list[Latent]]:
         if self.example_plates is None:
             self.example_plates = find_example_plates(self.model, args, kwargs)
@@ -167,7 +167,7 @@ def _sample(latent: Latent, flat: Tensor, plates: dict[str, pyro.plate]) -> Tens
             for frame in latent.other_plates:
                 stack.enter_context(plates[frame.name])
             for frame in latent.other_plates:
-                if plates[frame.name].subsample_size < frame.full_size:
+                if len(plates[frame.name].indices) != frame.full_size:
                     indices = plates[frame.name].indices.to(value.device)
                     value = value.index_select(frame.dim - event_dim, indices)
         return pyro.sample(latent.name, _Implicit(value, event_dim=event_dim))

@@ -34,7 +34,7 @@ class Slot:
 
 def find_slots(net: nn.Module, positions: Tensor) -> list[Slot]:
     """Split a selection by parameter."""
-    names: dict[Tensor, list[str]] = {}
+    names: dict[nn.Parameter, list[str]] = {}
     seen = set()
     for name, parameter in net.named_parameters(remove_duplicate=False):
         place = _owner(net, name)  # a layer used twice has one place, two names
@@ -81,7 +81,7 @@ def call_with_offsets(
     With ``linear``, linear layers take forms that suit ``vmap``. Those miss a few generated entries
     of a matrix that the network reads without calling its layer.
     """
-    weights = {}
+    weights: dict[str, Tensor] = {}
     with ExitStack() as stack:
         for slot in slots:
             layer, local = _owner(module, slot.names[0])

@@ -31,7 +31,7 @@ def declare_parameters(prefix: str, module: nn.Module) -> None:
                 store.set_state(
                     {"params": {name: parameter}, "constraints": {name: constraints.real}}
                 )
-            pyro.param(store.param_name(parameter))
+            pyro.param(store.param_name(parameter) or name)
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def save(method: Method, path: str | os.PathLike[str]) -> None:
         "parameters": [name for name, _ in net.named_parameters()],
         "frozen": [name for name, p in net.named_parameters() if not p.requires_grad],
     }
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, value in method.state_dict().items():
         if not isinstance(value, Tensor):
             raise TypeError(f"State {key!r} is not a tensor, and a model file holds only tensors.")
@@ -73,7 +73,7 @@ def load(path: str | os.PathLike[str], *, net: nn.Module | None = None) -> Metho
             net = _built_in(header, path) if net is None else net
             _check_fits(net, order, state)
             for name, parameter in net.named_parameters():
-                parameter.requires_grad_(name not in header["frozen"])
+                parameter.requires_grad = name not in header["frozen"]
             _match_precision(net, state, "net.")
             method = kind(net, **settings)
         _match_precision(method, state, "")

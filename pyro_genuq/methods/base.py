@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.elbo import ELBO
 from torch import Tensor, nn
 
 from ..arrays import Array, as_examples, as_pairs, check_finite
@@ -26,7 +25,7 @@ class Method(nn.Module, ABC):
     """A network wrapped as a Pyro ``model``, ``guide`` and ``loss``."""
 
     kinds: ClassVar[dict[str, type["Method"]]] = {}  # by class name, for model files
-    loss: ELBO
+    loss: Any  # a Pyro ELBO that also binds into a module
 
     def __init_subclass__(cls) -> None:
         Method.kinds.setdefault(cls.__name__, cls)
@@ -153,9 +152,15 @@ class Method(nn.Module, ABC):
 
     @contextmanager
     def _sampling(self, seed: int | None) -> Iterator[None]:
-        with poutine.block(), undeclared(), torch.no_grad(), evaluating(self.net):
-            with seeded(seed, self.device), pyro.validation_enabled(False):
-                yield
+        with (
+            poutine.block(),
+            undeclared(),
+            pyro.validation_enabled(False),
+            torch.no_grad(),
+            evaluating(self.net),
+            seeded(seed, self.device),
+        ):
+            yield
 
     def _blocks(self, x: Tensor, num_samples: int) -> Iterator[Tensor]:
         """All the draws of a few examples at a time."""

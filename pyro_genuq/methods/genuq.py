@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import pyro.distributions as dist
@@ -191,7 +191,7 @@ class GenUQ(Method, Resizable):
             return
         self.positions = positions.to(self.device)
         zero = self._like().new_zeros(len(positions))
-        self.hyper.generators[0].build(zero, zero + 1)
+        cast(Generator, self.hyper.generators[0]).build(zero, zero + 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runner": None}

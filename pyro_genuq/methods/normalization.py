@@ -38,7 +38,7 @@ class Moments:
     def pooled(self, grid_dims: int | None) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation, shared along the axes of a grid.
 
-        A grid is the last ``grid_dims`` axes or, if that is ``None``, each axis that looks like one.
+        A grid is the last ``grid_dims`` axes or, for ``None``, each axis that looks like one.
         """
         shift = self.total / self.count
         mean, variance = self.origin + shift, (self.squares / self.count - shift**2).clamp_min(0)
@@ -124,8 +124,8 @@ class Normalizer(Resizable):
         ):
             pattern = ", ".join("*" if size == 1 else str(size) for size in own)
             raise ValueError(
-                f"An example of {self.name} has shape {tuple(shape)}, but the method was normalised "
-                f"on examples of shape ({pattern}). Put examples first, even a single one."
+                f"An example of {self.name} has shape {tuple(shape)}, but the method was "
+                f"normalised on examples of shape ({pattern}). Put examples first, even just one."
             )
 
     def check_constants(self, values: Tensor) -> None:

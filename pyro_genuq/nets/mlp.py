@@ -18,7 +18,7 @@ def perceptron(sizes: Sequence[int]) -> nn.Sequential:
         # torch's default shrinks the signal at each layer, and a deep stack starts out flat.
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
         layers += [layer, nn.GELU()]
-    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class MLP(nn.Module):

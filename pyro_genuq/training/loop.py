@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
+from statistics import median
 from typing import Any, Literal
 
 import pyro
@@ -107,13 +108,13 @@ class _Trainer:
         self.history = History()
         self.validation_seed = int(torch.randint(2**31, ()))
         self.steps_per_epoch = 0
-        for x, y in train:  # bad data are found before any weight changes
-            method.outputs.check_constants(y)
+        for batch in train:  # bad data are found before any weight changes
+            method.outputs.check_constants(batch[1])
             self.steps_per_epoch += 1
         if not self.steps_per_epoch:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
-        self.example = x
-        first = self._score([(x, y)])  # also builds parameters that wait for data
+        self.example = batch[0]
+        first = self._score([batch])  # also builds parameters that wait for data
         if not math.isfinite(first):
             raise ValueError(
                 "The network's output is NaN or infinite before any training. It is given "
@@ -154,7 +155,7 @@ class _Trainer:
                     loss=f"{(history.validation or history.train)[-1]:.4f}", refresh=False
                 )
                 bar.update()
-                if history.diverged or self._stalled(first):
+                if history.diverged or self._overfits(first):
                     break
         finally:
             bar.close()
@@ -195,11 +196,16 @@ class _Trainer:
             self.best_score, history.best_epoch = score, len(history.train)
             self.best.take()
 
-    def _stalled(self, first: int) -> bool:
-        """Whether the best epoch since ``first`` lies further back than it took to reach it."""
-        reached = max(0, self.history.best_epoch - first)
-        patience = max(reached, 10, 300 / self.steps_per_epoch)
-        return self.schedule.adaptive and len(self.history.train) - first - reached > patience
+    def _overfits(self, first: int) -> bool:
+        """Whether the validation score has been rising for longer than it fell since ``first``.
+
+        A lack of new records is not enough: a lucky early score can stand for most of a good run.
+        """
+        best = max(first, self.history.best_epoch)
+        since = self.history.validation[best:]
+        if not self.schedule.adaptive or len(since) <= max(best - first, 10, 300 / self.steps_per_epoch):
+            return False
+        return min(since[len(since) // 2 :]) > median(since[: len(since) // 2])
 
     @torch.no_grad()
     def _score(self, batches: Iterable[Batch]) -> float:

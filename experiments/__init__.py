@@ -1,0 +1,1 @@
+"""Scripts that train, score, plot and time the problems in ``models``."""

@@ -1,0 +1,37 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pyro_genuq as gq
+from models import periodic
+from pyro_genuq.methods.normalization import Moments
+
+
+@given(st.integers(0, 2**16), st.integers(1, 30), st.floats(-1e8, 1e8))
+def test_moments_match_numpy_however_the_data_are_batched(seed, batch, offset):
+    values = offset + np.random.default_rng(seed).normal(size=(25, 2, 3))
+    moments = Moments("x", torch.tensor(values))
+    for part in torch.tensor(values).split(batch):
+        moments.add(part)
+    mean, std = moments.pooled(grid_dims=1)
+    np.testing.assert_allclose(mean, values.mean((0, 2))[:, None], rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose(std, values.std((0, 2))[:, None], rtol=1e-6)
+
+
+def scales(x):
+    method = gq.GenUQ(gq.nets.MLP(x.shape[1:], ()))
+    method.normalize(x, torch.randn(len(x)))
+    return method.inputs.scale
+
+
+def test_a_field_has_one_scale_per_channel():
+    envelope = torch.sin(periodic.GRID / 2)  # a fixed boundary value
+    fields = torch.stack([periodic.inputs(200) * envelope, 100 * periodic.inputs(200)], 1)
+    assert scales(fields).shape == (2, 1)
+    assert scales(fields.mT).shape == (1, 2)
+
+
+def test_a_wide_table_has_one_scale_per_column():
+    table = torch.randn(200, 20) * torch.logspace(-3, 3, 20)
+    torch.testing.assert_close(scales(table), table.std(0, correction=0))

@@ -1,0 +1,141 @@
+import math
+
+import numpy as np
+import pytest
+import scoringrules
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from pyro_genuq import scores
+
+
+@st.composite
+def cases(draw):
+    """Draws, a target and positive weights, in float64."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    shape = draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))
+    draws = rng.normal(size=(draw(st.integers(2, 7)), *shape))
+    return map(torch.tensor, (draws, rng.normal(size=shape), rng.uniform(0.1, 2, size=shape)))
+
+
+betas = st.floats(0.1, 1.9)
+
+
+def by_definition(draws, target, beta=1.0, weights=1.0):
+    def norm(v):
+        return (weights * v**2).reshape(len(target), -1).sum(1) ** (beta / 2)
+
+    n = len(draws)
+    pairs = sum(norm(draws[i] - draws[j]) for i in range(n) for j in range(n) if i != j)
+    return sum(norm(x - target) for x in draws) / n - pairs / (2 * n * (n - 1))
+
+
+@given(cases(), betas)
+def test_energy_score_is_its_definition(case, beta):
+    draws, target, weights = case
+    found = scores.energy_score(draws, target, beta=beta, weights=weights)
+    torch.testing.assert_close(found, by_definition(draws, target, beta, weights))
+
+
+@given(cases(), betas, st.floats(0.01, 100), st.floats(-1e3, 1e3))
+def test_energy_score_scales_and_ignores_shifts(case, beta, scale, shift):
+    draws, target, _ = case
+    moved = scores.energy_score(scale * draws + shift, scale * target + shift, beta=beta)
+    torch.testing.assert_close(moved, scale**beta * scores.energy_score(draws, target, beta=beta))
+
+
+@given(cases())
+def test_masked_points_leave_the_norm_and_may_be_nan(case):
+    draws, target, weights = case
+    keep = weights > 1
+    draws.requires_grad_()
+    found = scores.energy_score(draws, target.where(keep, torch.nan), mask=keep)
+    torch.testing.assert_close(found, by_definition(draws, target, weights=keep))
+    assert torch.autograd.grad(found.sum(), draws)[0].isfinite().all()
+
+
+@given(cases())
+def test_crps_is_the_energy_score_of_each_point(case):
+    draws, target, _ = case
+    expected = by_definition(draws.flatten(1), target.flatten()).reshape(target.shape)
+    torch.testing.assert_close(scores.crps(draws, target), expected)
+
+
+def test_scores_agree_with_scoringrules():
+    draws, target = torch.randn(30, 5, 7).double().numpy(), torch.randn(5, 7).double().numpy()
+    energy = scoringrules.es_ensemble(target, draws, m_axis=0, v_axis=-1, estimator="fair")
+    np.testing.assert_allclose(scores.energy_score(draws, target), energy)
+    crps = scoringrules.crps_ensemble(target, draws, m_axis=0, estimator="fair")
+    np.testing.assert_allclose(scores.crps(draws, target), crps)
+
+
+def test_two_draws_are_unbiased_for_the_crps_of_a_normal():
+    z = 0.7
+    exact = z * (2 * stats.norm.cdf(z) - 1) + 2 * stats.norm.pdf(z) - math.pi**-0.5
+    found = scores.crps(torch.randn(2, 400_000), torch.full((400_000,), z)).mean()
+    assert found == pytest.approx(exact, abs=0.004)
+
+
+@pytest.mark.parametrize("beta", [0.5, 1.0, 1.5])
+def test_three_draws_are_unbiased_for_the_energy_score_of_a_normal(beta):
+    moment = stats.chi(5).expect(lambda r: r**beta)
+    found = scores.energy_score(torch.randn(3, 100_000, 5), torch.zeros(100_000, 5), beta=beta)
+    assert found.mean() == pytest.approx(moment * (1 - 2 ** (beta / 2) / 2), rel=0.01)
+
+
+def test_energy_distance_of_two_normals():
+    draws, truth = torch.randn(400, 200), torch.randn(300, 200) + 1
+    spread = 2 / math.sqrt(math.pi)
+    exact = 2 * stats.foldnorm(2**-0.5, scale=2**0.5).mean() - 2 * spread
+    assert scores.energy_distance(draws, truth).mean() == pytest.approx(exact, abs=0.02)
+    assert scores.relative_energy_distance(draws, truth) == pytest.approx(exact / spread, abs=0.02)
+    assert abs(scores.relative_energy_distance(draws + 1, truth)) < 0.002
+
+
+@pytest.mark.parametrize("beta", [0.3, 1.0, 1.7])
+@pytest.mark.parametrize("points", [1, 6])
+def test_tied_draws_have_finite_gradients(beta, points):
+    target = torch.randn(3, points)
+    draws = torch.stack([target, target, target + 1, target + 1]).requires_grad_()
+    scores.energy_score(draws, target, beta=beta).sum().backward()
+    assert draws.grad.isfinite().all()
+
+
+def test_gradients_match_finite_differences():
+    draws, target = torch.randn(4, 2, 3).double().requires_grad_(), torch.randn(2, 3).double()
+    assert torch.autograd.gradcheck(lambda d: scores.energy_score(d, target, beta=0.8), draws)
+    assert torch.autograd.gradcheck(lambda d: scores.crps(d, target), draws)
+
+
+def test_float32_is_accurate_at_a_large_offset():
+    draws, target = 0.1 * torch.randn(16, 4, 50) + 1e4, 0.1 * torch.randn(4, 50) + 1e4
+    exact = by_definition(draws.double(), target.double())
+    torch.testing.assert_close(scores.energy_score(draws, target), exact.float(), rtol=1e-4, atol=0)
+
+
+def test_blocks_do_not_change_the_result(monkeypatch):
+    draws, target = torch.randn(9, 5, 3), torch.randn(5, 3)
+    whole = scores.energy_score(draws, target), scores.crps(draws, target)
+    monkeypatch.setattr(scores, "_BLOCK", 20)
+    blocked = scores.energy_score(draws, target), scores.crps(draws, target)
+    torch.testing.assert_close(blocked, whole)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"draws": torch.zeros(1, 3, 2)}, "at least 2 draws"),
+        ({"target": torch.zeros(3, 1)}, "do not match"),
+        ({"target": torch.full((3, 2), torch.nan)}, "target has 6 NaN"),
+        ({"draws": torch.full((4, 3, 2), torch.inf)}, "draws has 24 infinite"),
+        ({"beta": 2}, "between 0 and 2"),
+        ({"weights": -torch.ones(2)}, "not negative"),
+        ({"weights": torch.ones(5)}, "cannot be broadcast"),
+        ({"mask": torch.ones(2)}, "boolean"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        scores.energy_score(**{"draws": torch.zeros(4, 3, 2), "target": torch.zeros(3, 2)} | change)
