@@ -72,7 +72,12 @@ def run(operator: Operator, out: Path, seeds: list[int], epochs: int | None) -> 
         study = Study.draw(operator)
         method = gq.GenUQ(gq.nets.MORPhysics())
         history = gq.fit(
-            method, *study.train, validation=study.validation, epochs=epochs, seed=seed, progress=True
+            method,
+            *study.train,
+            validation=study.validation,
+            epochs=epochs,
+            seed=seed,
+            progress=True,
         )
         draws = method.sample(study.inputs, DRAWS, seed=seed)
         runs[seed] = {

@@ -24,7 +24,9 @@ def data(count=40):
 def test_a_seed_reproduces_the_fit():
     first, pairs = small(), data()
     second, third = copy.deepcopy(first), copy.deepcopy(first)
-    histories = [gq.fit(m, *pairs, epochs=3, seed=s) for m, s in ((first, 1), (second, 1), (third, 2))]
+    histories = [
+        gq.fit(m, *pairs, epochs=3, seed=s) for m, s in ((first, 1), (second, 1), (third, 2))
+    ]
     assert histories[0].train == histories[1].train != histories[2].train
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
 

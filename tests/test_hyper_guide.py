@@ -104,15 +104,15 @@ def test_predictive_has_spread_when_draws_equal_examples(parallel):
 @pytest.mark.parametrize("local", [False, True])
 def test_a_copy_trains_and_leaves_the_original_alone(local):
     data = growth_data(20)
-    guide = gq.HyperGuide(growth)
-    train(growth, guide, *data, steps=2)
-    before, twin = copy.deepcopy(guide.state_dict()), copy.deepcopy(guide)
     with pyro.settings.context(module_local_params=local):
+        guide = gq.HyperGuide(growth)
+        train(growth, guide, *data, steps=2)
+        before, twin = copy.deepcopy(guide.state_dict()), copy.deepcopy(guide)
         loss = gq.EnergyScore()(growth, twin)
         optimizer = torch.optim.SGD(loss.parameters(), lr=0.01)
         loss(*data).backward()
         optimizer.step()
-    train(growth, twin, *data, steps=2)
+        train(growth, twin, *data, steps=2)
     torch.testing.assert_close(guide.state_dict(), before)
     assert all(not torch.equal(p, before[name]) for name, p in twin.named_parameters())
 

@@ -37,8 +37,8 @@ class Generator(Resizable):
         self.register_buffer("loc", torch.empty(0))
         self.register_buffer("scale", torch.empty(0))
 
-    def build(self, loc: Tensor, scale: Tensor) -> None:
-        """Start as a narrow cloud around ``loc``. Both are vectors, one entry per output."""
+    def build(self, loc: Tensor, scale: Tensor, spread: float = 0.06) -> None:
+        """Start as a cloud of size ``spread * scale`` around ``loc``, with an entry per output."""
         for i, (inputs, width) in enumerate(zip(self.sizes, self.sizes[1:], strict=False)):
             weight = loc.new_empty(width, inputs).normal_()
             if i == 0:
@@ -48,7 +48,7 @@ class Generator(Resizable):
             weight *= 1.4 / (weight.square().mean() * inputs).sqrt()
             bias = loc.new_empty(width).uniform_(-0.5, 0.5)
             self.fill(**{f"weight_{i}": weight, f"bias_{i}": bias})
-        output = loc.new_empty(len(loc), self.sizes[-1]).normal_(std=0.06 * self.sizes[-1] ** -0.5)
+        output = loc.new_empty(len(loc), self.sizes[-1]).normal_(std=spread * self.sizes[-1] ** 0.5)
         self.fill(output=output, loc=loc, scale=scale)
         if self.shift is not None:
             self.fill(shift=torch.zeros_like(loc))
@@ -60,5 +60,7 @@ class Generator(Resizable):
             weight, bias = getattr(self, f"weight_{i}"), getattr(self, f"bias_{i}")
             hidden = functional.gelu(functional.linear(hidden, weight, bias))
         loc = self.loc if self.shift is None else self.loc + self.scale * self.shift
-        values = functional.linear(hidden[1:] - hidden[:1], self.output * self.scale[:, None], loc)
+        # An optimiser moves every weight at once, so an undivided sum would jump with the width.
+        output = self.output * (self.scale[:, None] / self.sizes[-1])
+        values = functional.linear(hidden[1:] - hidden[:1], output, loc)
         return values.reshape(*noise.shape[:-1], len(loc))

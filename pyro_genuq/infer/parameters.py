@@ -1,11 +1,13 @@
 """Showing a module's own parameters to Pyro's optimisers."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import pyro
-from pyro.poutine.runtime import am_i_wrapped
+from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import nn
 from torch.distributions import constraints
 
@@ -31,7 +33,17 @@ def declare_parameters(prefix: str, module: nn.Module) -> None:
                 store.set_state(
                     {"params": {name: parameter}, "constraints": {name: constraints.real}}
                 )
-            pyro.param(store.param_name(parameter) or name)
+            # pyro.param would hang this link on the parameter itself, where module_local_params
+            # strips it before SVI has read it.
+            alias: Any = parameter.detach()
+            alias.unconstrained = weakref.ref(parameter)
+            known = store.param_name(parameter) or name
+            _param_statement(known, alias, name=known)
+
+
+@effectful(type="param")
+def _param_statement(_: str, value: Any) -> Any:
+    return value
 
 
 @contextmanager

@@ -42,7 +42,8 @@ class GenUQ(Method, Resizable):
         latent_size: The dimension of :math:`z`.
         widths: The generator's hidden widths. The paper's are ``(10, 20, 30, 40)``.
         num_particles: Draws per example in a training step.
-        beta: The energy score's exponent, in (0, 2).
+        beta: The energy score's exponent, in (0, 2). The paper's is 1; a smaller one gives sharper
+            draws in the same number of steps.
 
     Example:
         >>> method = GenUQ(nn.Sequential(nn.Linear(3, 16), nn.GELU(), nn.Linear(16, 2)))
@@ -63,7 +64,7 @@ class GenUQ(Method, Resizable):
         latent_size: int = LATENT_SIZE,
         widths: Sequence[int] = WIDTHS,
         num_particles: int = 16,
-        beta: float = 1.0,
+        beta: float = 0.5,
     ) -> None:
         super().__init__(net)
         if fraction is not None and (weights != "random" or not 0 < fraction <= 1):
@@ -191,7 +192,8 @@ class GenUQ(Method, Resizable):
             return
         self.positions = positions.to(self.device)
         zero = self._like().new_zeros(len(positions))
-        cast(Generator, self.hyper.generators[0]).build(zero, zero + 1)
+        # On small data the spread must grow as fast as the network overfits, hence the long steps.
+        cast(Generator, self.hyper.generators[0]).build(zero, zero + 64, spread=0.06 / 64)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runner": None}

@@ -203,7 +203,9 @@ class _Trainer:
         """
         best = max(first, self.history.best_epoch)
         since = self.history.validation[best:]
-        if not self.schedule.adaptive or len(since) <= max(best - first, 10, 300 / self.steps_per_epoch):
+        if not self.schedule.adaptive or len(since) <= max(
+            best - first, 10, 300 / self.steps_per_epoch
+        ):
             return False
         return min(since[len(since) // 2 :]) > median(since[: len(since) // 2])
 
