@@ -1,5 +1,8 @@
 """Users' arrays as checked tensors."""
 
+from collections.abc import Iterable
+from itertools import chain
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -71,3 +74,17 @@ def sort_last(values: Tensor) -> Tensor:
     if values.is_cpu and not values.requires_grad:
         return torch.from_numpy(np.sort(values.contiguous().numpy()))
     return values.sort(-1).values
+
+
+def joined(blocks: Iterable[Tensor], length: int, dim: int) -> Tensor:
+    """``torch.cat`` that holds one block at a time."""
+    remaining = iter(blocks)
+    first = next(remaining)
+    if first.shape[dim] == length:
+        return first.contiguous()
+    whole = first.new_empty(*first.shape[:dim], length, *first.shape[dim + 1 :])
+    done = 0
+    for block in chain([first], remaining):
+        whole.narrow(dim, done, block.shape[dim]).copy_(block)
+        done += block.shape[dim]
+    return whole

@@ -13,11 +13,11 @@ from pyro.distributions import MaskedDistribution, Unit
 from pyro.infer.elbo import ELBO, ELBOModule
 from pyro.poutine.util import site_is_subsample
 from pyro.util import warn_if_nan
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..arrays import check_finite
 from ..scores import check_beta, score_errors
-from .parameters import undeclared
+from .bound_loss import BoundLoss
 
 Program = Callable[..., Any]
 Site = Any  # a Pyro message, whose declared types are too loose to help
@@ -72,7 +72,7 @@ class EnergyScore(ELBO):
 
     def __call__(self, model: Program, guide: Program) -> ELBOModule:
         """Bind a model and a guide into a module that returns the loss, for ``torch.optim``."""
-        return _LossModule(model, guide, self)
+        return BoundLoss(model, guide, self)
 
     def loss(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
         """The loss as a number."""
@@ -150,20 +150,6 @@ class EnergyScore(ELBO):
         shape = errors.shape[1 : errors.ndim - len(site["fn"].event_shape)]
         flat = errors.reshape(len(errors), shape.numel(), math.prod(site["fn"].event_shape))
         return (score_errors(flat, self.beta).reshape(shape) * site["scale"]).sum()
-
-
-class _LossModule(ELBOModule):
-    elbo: Any
-
-    def __init__(self, model: Any, guide: Any, elbo: ELBO) -> None:
-        super().__init__(model, guide, elbo)
-        # Bound methods have no parameters of their own; their owners do.
-        owners = (getattr(program, "__self__", None) for program in (model, guide))
-        self.owners = nn.ModuleList({o: None for o in owners if isinstance(o, nn.Module)}.keys())
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        with undeclared():
-            return self.elbo.differentiable_loss(self.model, self.guide, *args, **kwargs)
 
 
 class _Replay(poutine.messenger.Messenger):

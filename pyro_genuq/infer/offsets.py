@@ -52,6 +52,23 @@ def find_slots(net: nn.Module, positions: Tensor) -> list[Slot]:
     return slots
 
 
+def flat_weights(net: nn.Module) -> Tensor:
+    """The parameters laid end to end, as a selection indexes them."""
+    parts = (torch.view_as_real(p) if p.is_complex() else p for p in net.parameters())
+    return torch.cat([part.flatten() for part in parts])
+
+
+def named_weights(net: nn.Module, positions: Tensor, values: Tensor) -> dict[str, Tensor]:
+    """Split ``(..., len(positions))`` by parameter, in the shapes of those that it holds whole."""
+    named = {}
+    for slot in find_slots(net, positions):
+        parameter, part = net.get_parameter(slot.names[0]), values[..., slot.span]
+        if slot.entries is None:
+            part = part.reshape(*part.shape[:-1], *parameter.shape, *[2] * parameter.is_complex())
+        named[slot.names[0]] = part
+    return named
+
+
 def slots_by_layer(net: nn.Module, slots: list[Slot]) -> dict[nn.Module, list[Slot]]:
     """The same slots, named relative to the submodules that own them."""
     layers: dict[nn.Module, list[Slot]] = {}
@@ -74,16 +91,16 @@ def is_sparse(module: nn.Module, slot: Slot) -> bool:
 
 
 def call_with_offsets(
-    module: nn.Module, slots: list[Slot], offsets: Tensor, x: Tensor, linear: bool = False
+    module: nn.Module, x: Tensor, *changes: tuple[list[Slot], Tensor], linear: bool = False
 ) -> Tensor:
-    """``module(x)`` under one vector of offsets.
+    """``module(x)`` under the sum of ``changes``, each some slots and their vector of offsets.
 
     With ``linear``, linear layers take forms that suit ``vmap``. Those miss a few generated entries
     of a matrix that the network reads without calling its layer.
     """
     weights: dict[str, Tensor] = {}
     with ExitStack() as stack:
-        for slot in slots:
+        for slot, offsets in ((slot, offsets) for slots, offsets in changes for slot in slots):
             layer, local = _owner(module, slot.names[0])
             if linear and slot.entries is not None and is_sparse(module, slot):
                 forward = partial(sparse_forward, layer, slot.entries, offsets[slot.span])
@@ -91,7 +108,8 @@ def call_with_offsets(
                 continue
             if linear and _is_plain_matrix(layer, local):
                 stack.enter_context(replaced_forward(layer, partial(dense_forward, layer)))
-            weights |= dict.fromkeys(slot.names, slot.added(getattr(layer, local), offsets))
+            base = weights.get(slot.names[0], getattr(layer, local))
+            weights |= dict.fromkeys(slot.names, slot.added(base, offsets))
         return functional_call(module, weights, (x,), tie_weights=False)
 
 

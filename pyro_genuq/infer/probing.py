@@ -75,6 +75,16 @@ def layer_calls(net: nn.Module, x: Tensor) -> list[LayerCall]:
     return calls
 
 
+def widest_layer(net: nn.Module, x: Tensor) -> int:
+    """The most numbers that any submodule returns for one example."""
+    return max(call.outputs for call in layer_calls(net, x))
+
+
+def call_on_batch(net: nn.Module, x: Tensor) -> Tensor:
+    """``net(x)``, safe from in-place operations and from a batch of one, which breaks BatchNorm."""
+    return net(torch.cat([x, x]))[:1] if len(x) == 1 else net(x.clone())
+
+
 def _shapes(net: nn.Module, x: Tensor) -> dict[nn.Module, tuple[tuple[int, ...], int]]:
     shapes = {}
 

@@ -5,8 +5,8 @@ first that reproduces the plain definition on a few examples is kept.
 """
 
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..seeding import forked_rng
 from .offsets import call_with_offsets, find_slots, is_sparse, replaced_forward, slots_by_layer
-from .probing import evaluating, layer_calls, take, trial
+from .probing import evaluating, layer_calls, take, trial, widest_layer
 
 Route = Callable[[Tensor, Tensor], Tensor]
 
@@ -62,7 +62,7 @@ class OffsetRunner:
             for slot in self.slots
             if not is_sparse(self.net, slot)
         )
-        return copies + max(call.outputs for call in layer_calls(self.net, x))
+        return copies + widest_layer(self.net, x)
 
     def _choose(self, x: Tensor) -> Route:
         routes: list[Route] = [
@@ -73,8 +73,7 @@ class OffsetRunner:
         ]
         if any(_uses_batch_statistics(module) for module in self._modules):
             del routes[:2]
-        with trial(self.net, x.device), warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*performance drop")  # vmap would loop
+        with attempt(self.net, x.device):
             real = next(self.net.parameters()).real
             offsets = 0.1 * torch.randn(2, len(x), len(self.positions)).to(real)
             with torch.no_grad(), evaluating(self.net):
@@ -98,7 +97,9 @@ class OffsetRunner:
         """Map the network over examples and draws. What no offset reaches is computed once."""
 
         def one(example: Tensor, own: Tensor) -> Tensor:
-            return call_with_offsets(self.net, self.slots, own, example[None].clone(), linear)[0]
+            return call_with_offsets(
+                self.net, example[None].clone(), (self.slots, own), linear=linear
+            )[0]
 
         draws = vmap(one, in_dims=(None, 0), randomness="same")
         return vmap(draws, in_dims=(0, 1), out_dims=1, randomness="different")(x, offsets)
@@ -113,11 +114,15 @@ class OffsetRunner:
                     stack.enter_context(replaced_forward(layer, forward))
                 return self.net(x.clone())
 
-        return vmap(draw, randomness="same")(offsets) if vectorized else self._loop(draw, offsets)
+        return (
+            vmap(draw, randomness="same")(offsets)
+            if vectorized
+            else looped(self.net, draw, offsets)
+        )
 
     def _layer_forward(self, layer: nn.Module, offsets: Tensor, given: Tensor) -> Tensor:
         def one(example: Tensor, own: Tensor) -> Tensor:
-            return call_with_offsets(layer, self.layers[layer], own, example, linear=True)
+            return call_with_offsets(layer, example, (self.layers[layer], own), linear=True)
 
         axis = self.axes[layer]
         if axis is None:
@@ -129,8 +134,10 @@ class OffsetRunner:
 
     def _shared_by_batch(self, x: Tensor, offsets: Tensor) -> Tensor:
         """One call a draw, under the first example's offsets."""
-        return self._loop(
-            lambda own: call_with_offsets(self.net, self.slots, own[0], x.clone()), offsets
+        return looped(
+            self.net,
+            lambda own: call_with_offsets(self.net, x.clone(), (self.slots, own[0])),
+            offsets,
         )
 
     def _one_by_one(self, x: Tensor, offsets: Tensor) -> Tensor:
@@ -139,12 +146,22 @@ class OffsetRunner:
             [self._shared_by_batch(x[[i, i]], offsets[:, i:])[:, 0] for i in range(len(x))], 1
         )
 
-    def _loop(self, draw: Callable[[Tensor], Tensor], offsets: Tensor) -> Tensor:
-        outputs = []
-        for own in offsets[:-1]:
-            with forked_rng(offsets.device) if self.net.training else nullcontext():
-                outputs.append(draw(own))
-        return torch.stack([*outputs, draw(offsets[-1])])
+
+def looped(net: nn.Module, draw: Callable[[Tensor], Tensor], offsets: Tensor) -> Tensor:
+    """``vmap(draw, randomness="same")(offsets)`` as a plain loop."""
+    outputs = []
+    for own in offsets[:-1]:
+        with forked_rng(offsets.device) if net.training else nullcontext():
+            outputs.append(draw(own))
+    return torch.stack([*outputs, draw(offsets[-1])])
+
+
+@contextmanager
+def attempt(net: nn.Module, device: torch.device) -> Iterator[None]:
+    """A :func:`trial` in which ``vmap`` raises where it would fall back on a slow loop."""
+    with trial(net, device), warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*performance drop")
+        yield
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:

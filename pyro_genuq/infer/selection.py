@@ -46,9 +46,21 @@ def select_named(net: nn.Module, names: Sequence[str]) -> Tensor:
     return _positions(net, chosen)
 
 
+def select_trainable(net: nn.Module) -> Tensor:
+    """Every trainable entry."""
+    return _positions(net, {parameter: _entries(parameter) for parameter in _trainable(net)})
+
+
+def select_heads(net: nn.Module, x: Tensor) -> Tensor:
+    """The output heads, whole: those in ``net.genuq_weights``, or else those found by probing."""
+    if names := getattr(net, "genuq_weights", None):
+        return select_named(net, [names] if isinstance(names, str) else names)
+    return _positions(net, {parameter: _entries(parameter) for parameter in _heads(net, x)})
+
+
 def select_random(net: nn.Module, fraction: float) -> Tensor:
     """A share of the trainable entries, at least one, chosen uniformly as in the paper."""
-    pool = _positions(net, {parameter: _entries(parameter) for parameter in _trainable(net)})
+    pool = select_trainable(net)
     count = max(1, round(fraction * len(pool)))
     return pool[torch.randperm(len(pool))[:count]].sort().values
 

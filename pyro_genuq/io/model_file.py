@@ -159,5 +159,5 @@ def _check_fits(net: nn.Module, order: list[str], state: dict[str, Tensor]) -> N
 
 def _match_precision(module: nn.Module, state: dict[str, Tensor], prefix: str) -> None:
     for key, tensor in module.state_dict(prefix=prefix, keep_vars=True).items():
-        if tensor.dtype != state[key].dtype:
+        if key in state and tensor.dtype != state[key].dtype:
             tensor.data = tensor.data.to(state[key].dtype)

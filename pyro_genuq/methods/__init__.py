@@ -1,7 +1,25 @@
 """Learning methods, one file each."""
 
 from .base import Method
+from .deterministic import Deterministic
+from .dropout import Dropout
+from .flow import Flow
+from .full_covariance import FullCovariance
 from .genuq import GenUQ
+from .likelihood import LikelihoodMethod
+from .mean_field import MeanField
+from .noise_input import NoiseInput
 from .prediction import Prediction
 
-__all__ = ["GenUQ", "Method", "Prediction"]
+__all__ = [
+    "Deterministic",
+    "Dropout",
+    "Flow",
+    "FullCovariance",
+    "GenUQ",
+    "LikelihoodMethod",
+    "MeanField",
+    "Method",
+    "NoiseInput",
+    "Prediction",
+]

@@ -2,30 +2,35 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from ..arrays import Array, as_examples, as_pairs, check_finite
-from ..infer.parameters import undeclared
-from ..infer.probing import evaluating, output_shape
-from ..seeding import seeded
+from ..arrays import Array, as_examples, as_pairs, check_finite, joined
+from ..infer.offsets import flat_weights, named_weights
+from ..infer.parameters import declare_parameters, undeclared
+from ..infer.probing import evaluating, output_shape, widest_layer
+from ..resizable import Resizable
+from ..seeding import forked_rng, seeded
 from .normalization import Moments, Normalizer
 from .prediction import LEVELS, Prediction
 
 _BLOCK = 2**23  # numbers that one pass through the network may hold in a tensor
 
 
-class Method(nn.Module, ABC):
+class Method(Resizable, ABC):
     """A network wrapped as a Pyro ``model``, ``guide`` and ``loss``."""
 
     kinds: ClassVar[dict[str, type["Method"]]] = {}  # by class name, for model files
+    has_likelihood: ClassVar[bool] = False
+    weight_law: ClassVar[str] = "point estimate, not a Bayesian posterior"
     loss: Any  # a Pyro ELBO that also binds into a module
+    num_examples: Tensor  # in the training data; 0 until they are known
 
     def __init_subclass__(cls) -> None:
         Method.kinds.setdefault(cls.__name__, cls)
@@ -38,6 +43,8 @@ class Method(nn.Module, ABC):
             raise ValueError("The network has no parameters. Give one with weights to learn.")
         self.net = net
         self.inputs, self.outputs = Normalizer("x"), Normalizer("y")
+        self.register_buffer("num_examples", torch.tensor(0))
+        self._ready = False
         self._takes_indices = any(
             isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules()
         )
@@ -46,17 +53,20 @@ class Method(nn.Module, ABC):
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The Pyro model. Its observed site is ``"y"``, in a plate ``"data"``."""
 
-    @abstractmethod
     def guide(self, x: Tensor, y: Tensor | None = None) -> Any:
-        """The Pyro guide."""
+        """The Pyro guide. It is empty where the model has no latent site with a learned law."""
+        return {}
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments, as JSON values."""
 
-    @abstractmethod
-    def footprint(self, x: Tensor) -> int:
-        """About how many numbers one draw of one example of ``x`` keeps in memory at a time."""
+    def prepare(self, inputs: Tensor) -> None:
+        """Build what depends on the data. It runs before the first call, and again after loading."""
+
+    def footprint(self, inputs: Tensor) -> int:
+        """About how many numbers one draw of one encoded example keeps in memory at a time."""
+        return widest_layer(self.net, inputs)
 
     @property
     def device(self) -> torch.device:
@@ -86,6 +96,7 @@ class Method(nn.Module, ABC):
         if not self._are_indices(x):
             self.inputs.fit(moments[0], grid_dims, self._like())
         self.outputs.fit(moments[1], grid_dims, self._like())
+        self.num_examples.fill_(moments[1].count)
 
     def sample(self, x: Array, num_samples: int = 1000, *, seed: int | None = None) -> Tensor:
         """Draw outputs, independently for each input.
@@ -101,17 +112,69 @@ class Method(nn.Module, ABC):
             ``(num_samples, examples, *points)``, in the user's units.
         """
         x = self._checked_request(x, num_samples, least=1)
-        with self._sampling(seed):
-            return _joined(self._blocks(x, num_samples), len(x), dim=1)
+        with self.sampling(seed):
+            return joined(self.blocks(x, num_samples), len(x), dim=1)
 
     def predict(self, x: Array, num_samples: int = 1000, *, seed: int | None = None) -> Prediction:
         """Summarise the draws of :meth:`sample` point by point, without keeping them."""
         x = self._checked_request(x, num_samples, least=2)
-        with self._sampling(seed):
-            parts = (Prediction.from_draws(draws) for draws in self._blocks(x, num_samples))
+        with self.sampling(seed):
+            parts = (Prediction.from_draws(draws) for draws in self.blocks(x, num_samples))
             rows = (torch.cat([p.mean[None], p.std[None], p.quantiles]) for p in parts)
-            mean, std, quantiles = _joined(rows, len(x), dim=1).split([1, 1, len(LEVELS)])
+            mean, std, quantiles = joined(rows, len(x), dim=1).split([1, 1, len(LEVELS)])
         return Prediction(mean[0].clone(), std[0].clone(), quantiles)
+
+    def sample_weights(
+        self, num_samples: int = 1000, *, seed: int | None = None
+    ) -> dict[str, Tensor]:
+        """Draw the network's weights, by parameter name. ``weight_law`` says what they mean.
+
+        Each tensor is ``(num_samples, *shape)``, or ``(num_samples, entries)`` where only some
+        entries of a parameter vary.
+        """
+        flat = flat_weights(self.net).detach()
+        positions = torch.arange(len(flat), device=flat.device)
+        return named_weights(self.net, positions, flat.expand(num_samples, -1))
+
+    def prepared(self, x: Tensor) -> Tensor:
+        """:meth:`encode`, after making sure that the method has been built."""
+        inputs = self.encode(x)
+        if not self._ready:
+            with poutine.block(), forked_rng(self.device):
+                output_shape(self.net, inputs)  # gives lazy layers their parameters
+                self.prepare(inputs)
+            self._ready = True
+        return inputs
+
+    @contextmanager
+    def running(self, x: Tensor, y: Tensor | None, trained: nn.Module | None) -> Iterator[Tensor]:
+        """The frame of a model: it yields the encoded inputs, with the network in the right mode.
+
+        ``trained`` holds the parameters to show to Pyro's optimisers.
+        """
+        inputs = self.prepared(x)
+        if trained is not None:
+            declare_parameters(type(self).__name__, trained)
+        training = y is not None and torch.is_grad_enabled()
+        with nullcontext() if training else evaluating(self.net):
+            yield inputs
+
+    def observe(self, outputs: Tensor, y: Tensor | None, event_dim: int) -> Tensor:
+        """The site ``"y"`` for draws with no likelihood, ``(..., examples, *points)``."""
+        points = outputs.shape[outputs.ndim - event_dim :]
+        y = self.checked_target(outputs.shape[outputs.ndim - event_dim - 1 :], y)
+        # The norm is a root mean square in normalised units.
+        unit = self.outputs.inverse_scale() if self.outputs.fitted else 1.0
+        infer: Any = {"quadrature_weights": unit**2 / points.numel()}
+        site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
+        return pyro.sample("y", site, obs=y, infer=infer)
+
+    def checked_target(self, predicted: torch.Size, y: Tensor | None) -> Tensor | None:
+        """``y`` on the method's device, if it and the units fit outputs of that shape."""
+        if y is not None:
+            self.check_target(predicted, y)
+        self.outputs.check(predicted[1:])
+        return None if y is None else y.to(self.device)
 
     def encode(self, x: Tensor) -> Tensor:
         """Inputs as the network takes them: normalised, in its precision and on its device."""
@@ -151,7 +214,8 @@ class Method(nn.Module, ABC):
         return as_examples(x, "x")
 
     @contextmanager
-    def _sampling(self, seed: int | None) -> Iterator[None]:
+    def sampling(self, seed: int | None) -> Iterator[None]:
+        """Run the model for its values alone, unseen by the caller's handlers."""
         with (
             poutine.block(),
             undeclared(),
@@ -162,15 +226,19 @@ class Method(nn.Module, ABC):
         ):
             yield
 
-    def _blocks(self, x: Tensor, num_samples: int) -> Iterator[Tensor]:
-        """All the draws of a few examples at a time."""
-        rows = max(1, _BLOCK // self.footprint(x))
+    def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
+        """How many examples, and how many draws of them, fit in one pass through the network."""
+        rows = max(1, _BLOCK // self.footprint(self.prepared(x[:3])))
         # Work that precedes the noise is repeated for each block of draws, so keep those long.
-        examples = max(1, rows // min(num_samples, 256))
+        examples = min(len(x), max(1, rows // min(num_samples, 256)))
+        return examples, max(1, rows // examples)
+
+    def blocks(self, x: Tensor, num_samples: int) -> Iterator[Tensor]:
+        """All the draws of a few examples at a time. Call it within :meth:`sampling`."""
+        examples, step = self.block_sizes(x, num_samples)
         for part in x.split(examples):
-            step = max(1, rows // len(part))
             counts = (min(step, num_samples - done) for done in range(0, num_samples, step))
-            draws = _joined((self._draw(part, count) for count in counts), num_samples, dim=0)
+            draws = joined((self._draw(part, count) for count in counts), num_samples, dim=0)
             check_finite(draws, "The network's output")
             yield draws
 
@@ -178,16 +246,18 @@ class Method(nn.Module, ABC):
         with pyro.plate("draws", count, dim=-2):
             return poutine.replay(self.model, trace=poutine.trace(self.guide).get_trace(x))(x)
 
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._ready = False
+        super()._load_from_state_dict(*args)
 
-def _joined(blocks: Iterable[Tensor], length: int, dim: int) -> Tensor:
-    """``torch.cat`` that holds one block at a time."""
-    remaining = iter(blocks)
-    first = next(remaining)
-    if first.shape[dim] == length:
-        return first.contiguous()
-    whole = first.new_empty(*first.shape[:dim], length, *first.shape[dim + 1 :])
-    done = 0
-    for block in chain([first], remaining):
-        whole.narrow(dim, done, block.shape[dim]).copy_(block)
-        done += block.shape[dim]
-    return whole
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._ready = False  # what prepare keeps may sit on the old device
+        return super()._apply(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_ready": False}
+
+
+def data_plate(count: int) -> pyro.plate:
+    """The plate of the examples."""
+    return pyro.plate("data", count, dim=-1)

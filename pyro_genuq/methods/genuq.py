@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, cast
 
 import pyro
@@ -13,17 +12,14 @@ from torch import Tensor, nn
 from ..arrays import Array, as_examples
 from ..infer import EnergyScore, HyperGuide
 from ..infer.generator import LATENT_SIZE, WIDTHS, Generator
-from ..infer.offsets import find_slots
-from ..infer.parameters import declare_parameters
-from ..infer.probing import evaluating, output_shape
+from ..infer.offsets import find_slots, flat_weights, named_weights
+from ..infer.probing import call_on_batch
 from ..infer.routes import OffsetRunner
 from ..infer.selection import select_auto, select_named, select_random
-from ..resizable import Resizable
-from ..seeding import forked_rng
-from .base import Method
+from .base import Method, data_plate
 
 
-class GenUQ(Method, Resizable):
+class GenUQ(Method):
     r"""A stochastic operator :math:`y = f_{\theta + g(z)}(x)`, trained by the energy score.
 
     The generator :math:`g` turns normal noise :math:`z` into offsets for a few of the network's
@@ -53,6 +49,7 @@ class GenUQ(Method, Resizable):
         {'0.bias': 16, '2.weight': 32, '2.bias': 2}
     """
 
+    weight_law = "the law of the weights from one example to the next, not a Bayesian posterior"
     positions: Tensor
 
     def __init__(
@@ -82,11 +79,10 @@ class GenUQ(Method, Resizable):
             latent_size=latent_size,
             widths=widths,
             example_plates=["data"],
-            create_plates=_data_plate,
+            create_plates=data_plate,
         )
         self.hyper.generators[0] = Generator(latent_size, widths, learn_loc=False)
         self.register_buffer("positions", torch.empty(0, dtype=torch.int64))
-        self._runner: OffsetRunner | None = None
         if not any(map(nn.parameter.is_lazy, net.parameters())):
             self._select(None)
 
@@ -101,13 +97,9 @@ class GenUQ(Method, Resizable):
 
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The Pyro model: latent site ``"weight_offsets"`` and observed site ``"y"``."""
-        inputs = self.encode(x)
-        runner = self._prepared(inputs)
-        declare_parameters("genuq.net", self.net)
-        training = y is not None and torch.is_grad_enabled()
-        with _data_plate(len(x)), nullcontext() if training else evaluating(self.net):
+        with self.running(x, y, self.net) as inputs, data_plate(len(x)):
             offsets = self._offsets()
-            outputs = runner(inputs, offsets.reshape(-1, *offsets.shape[-2:]), y is None)
+            outputs = self._runner(inputs, offsets.reshape(-1, *offsets.shape[-2:]), y is None)
             return self.observe(
                 outputs.reshape(offsets.shape[:-2] + outputs.shape[1:]), y, outputs.ndim - 2
             )
@@ -115,20 +107,15 @@ class GenUQ(Method, Resizable):
     def guide(self, x: Tensor, y: Tensor | None = None) -> dict[str, Tensor]:
         """The Pyro guide: a :class:`HyperGuide` with fresh noise for each example."""
         if not len(self.positions):
-            self._prepared(self.encode(x))
+            self.prepared(x)
         return self.hyper(len(x))
 
-    def observe(self, outputs: Tensor, y: Tensor | None, event_dim: int) -> Tensor:
-        batch_dims = outputs.ndim - event_dim
-        if y is not None:
-            self.check_target(outputs.shape[batch_dims - 1 :], y)
-            y = y.to(outputs.device)
-        self.outputs.check(outputs.shape[batch_dims:])
-        # The norm is a root mean square in normalised units.
-        unit = self.outputs.inverse_scale() if self.outputs.fitted else 1.0
-        infer: Any = {"quadrature_weights": unit**2 / outputs.shape[batch_dims:].numel()}
-        site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
-        return pyro.sample("y", site, obs=y, infer=infer)
+    def sample_weights(
+        self, num_samples: int = 1000, *, seed: int | None = None
+    ) -> dict[str, Tensor]:
+        """Draw the generated weights. Their law is the same for every input."""
+        values = flat_weights(self.net).detach()[self.positions] + self._drawn(num_samples, seed)
+        return named_weights(self.net, self.positions, values)
 
     def sample_operator(self, *, seed: int | None = None) -> "Operator":
         """Draw one set of weights, as a deterministic function to apply to any inputs.
@@ -139,16 +126,15 @@ class GenUQ(Method, Resizable):
             >>> torch.equal(operator(x), operator(x))
             True
         """
-        if not len(self.positions):
-            raise ValueError("No weights have been chosen yet. Train the method first.")
-        with self._sampling(seed):
-            return Operator(self, self.hyper(1)["weight_offsets"][0])
+        return Operator(self, self._drawn(1, seed)[0])
 
-    def footprint(self, x: Tensor) -> int:
-        inputs = self.encode(x[:3])
-        return (
-            self._prepared(inputs).footprint(inputs) + len(self.positions) + max(self.hyper.widths)
-        )
+    def prepare(self, inputs: Tensor) -> None:
+        if not len(self.positions):
+            self._select(inputs)
+        self._runner = OffsetRunner(self.net, self.positions, inputs)
+
+    def footprint(self, inputs: Tensor) -> int:
+        return self._runner.footprint(inputs) + len(self.positions) + max(self.hyper.widths)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -161,7 +147,7 @@ class GenUQ(Method, Resizable):
         }
 
     def _prior(self, count: int) -> None:
-        with _data_plate(count):
+        with data_plate(count):
             self._offsets()
 
     def _offsets(self) -> Tensor:
@@ -170,14 +156,11 @@ class GenUQ(Method, Resizable):
         prior = dist.Normal(zero, zero + 0.1, validate_args=False).to_event(1)
         return pyro.sample("weight_offsets", prior)
 
-    def _prepared(self, inputs: Tensor) -> OffsetRunner:
+    def _drawn(self, count: int, seed: int | None) -> Tensor:
         if not len(self.positions):
-            output_shape(self.net, inputs)  # gives lazy layers their parameters
-            with forked_rng(self.device):
-                self._select(inputs)
-        if self._runner is None or self._runner.positions is not self.positions:
-            self._runner = OffsetRunner(self.net, self.positions, inputs)
-        return self._runner
+            raise ValueError("No weights have been chosen yet. Train the method first.")
+        with self.sampling(seed):
+            return self.hyper(count)["weight_offsets"]
 
     def _select(self, inputs: Tensor | None) -> None:
         """Choose the weights and build the generator, if that is possible with what is known."""
@@ -212,9 +195,4 @@ class Operator:
     def __call__(self, x: Array) -> Tensor:
         """Map ``(examples, ...)`` to ``(examples, *points)``, differentiably in ``x``."""
         inputs = self._method.encode(as_examples(x, "x"))
-        batch = inputs.repeat_interleave(2 if len(inputs) == 1 else 1, 0)  # survives squeeze()
-        return self._method.outputs.decode(self._method.net(batch)[: len(inputs)])
-
-
-def _data_plate(count: int) -> pyro.plate:
-    return pyro.plate("data", count, dim=-1)
+        return self._method.outputs.decode(call_on_batch(self._method.net, inputs))

@@ -105,9 +105,13 @@ class Normalizer(Resizable):
 
     def encode(self, values: Tensor) -> Tensor:
         """From the user's units, ``(examples, *points)``."""
+        self.check(values.shape[1:])
+        return self.encode_any(values)
+
+    def encode_any(self, values: Tensor) -> Tensor:
+        """:meth:`encode` for ``(..., *points)``, unchecked."""
         if not self.fitted:
             return values
-        self.check(values.shape[1:])
         return (values.to(torch.promote_types(values.dtype, self.loc.dtype)) - self.loc) * (
             self.inverse_scale()
         )
@@ -115,6 +119,34 @@ class Normalizer(Resizable):
     def decode(self, values: Tensor) -> Tensor:
         """To the user's units, ``(..., *points)``."""
         return torch.addcmul(self.loc, values, self.scale) if self.fitted else values
+
+    def varying(self, values: Tensor, event_dim: int) -> Tensor:
+        """``(..., *points)`` as ``(..., P)``, without the constant columns."""
+        lead, points = (
+            values.shape[: values.ndim - event_dim],
+            values.shape[values.ndim - event_dim :],
+        )
+        flat, keep = values.reshape(*lead, points.numel()), self._kept(points)
+        return flat if keep is None else flat[..., keep]
+
+    def scattered(self, flat: Tensor, points: torch.Size) -> Tensor:
+        """The inverse of :meth:`varying`, with zeros in the constant columns."""
+        if (keep := self._kept(points)) is not None:
+            flat = flat.new_zeros(*flat.shape[:-1], points.numel()).index_copy(-1, keep, flat)
+        return flat.reshape(flat.shape[:-1] + points)
+
+    def log_volume(self, points: torch.Size) -> Tensor | float:
+        """The log-determinant of :meth:`decode` on the columns that vary."""
+        return (
+            self.scale.where(self.scale > 0, 1).log().expand(points).sum() if self.fitted else 0.0
+        )
+
+    def _kept(self, points: torch.Size) -> Tensor | None:
+        """The flat indices of the columns that vary, or None if all do or none does."""
+        varies = self.scale > 0
+        if varies.all() or not varies.any():
+            return None
+        return varies.expand(points).flatten().nonzero()[:, 0]
 
     def check(self, shape: torch.Size) -> None:
         """Refuse examples of a shape that would broadcast against the statistics."""

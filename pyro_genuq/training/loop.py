@@ -107,12 +107,13 @@ class _Trainer:
         self.loss: nn.Module = method.loss(method.model, method.guide)
         self.history = History()
         self.validation_seed = int(torch.randint(2**31, ()))
-        self.steps_per_epoch = 0
+        self.steps_per_epoch = examples = 0
         for batch in train:  # bad data are found before any weight changes
             method.outputs.check_constants(batch[1])
-            self.steps_per_epoch += 1
+            self.steps_per_epoch, examples = self.steps_per_epoch + 1, examples + len(batch[1])
         if not self.steps_per_epoch:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
+        method.num_examples.fill_(examples)
         self.example = batch[0]
         first = self._score([batch])  # also builds parameters that wait for data
         if not math.isfinite(first):

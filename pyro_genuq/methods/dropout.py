@@ -1,0 +1,87 @@
+"""Dropout that stays on in prediction."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from ..infer import EnergyScore
+from ..infer.taps import Tap, call_for_plates, find_taps
+from .base import Method, data_plate
+
+_RATE = 0.05
+
+
+class Dropout(Method):
+    r""":math:`y = f_\theta(x; m)` with random masks :math:`m`, trained by the energy score.
+
+    A mask drops whole features on their way into each hidden linear or convolutional layer. All
+    points of an example share it, so a smooth network gives smooth draws. Layers that the examples
+    do not pass through, such as a DeepONet's trunk, are left alone.
+
+    Args:
+        net: Any module with such layers, or with ``nn.Dropout`` layers of its own.
+        rate: The chance of dropping a feature. By default the network's own dropout layers serve
+            in place of these masks, and if it has none the rate is 0.05.
+        num_particles: Draws per example in a training step. Each costs a pass through the network.
+        beta: The energy score's exponent, in (0, 2).
+
+    Example:
+        >>> import torch, pyro_genuq as gq
+        >>> Dropout(gq.nets.MLP(3, 2)).sample(torch.randn(5, 3), 100).shape
+        torch.Size([100, 5, 2])
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        rate: float | None = None,
+        num_particles: int = 4,
+        beta: float = 1.0,
+    ) -> None:
+        super().__init__(net)
+        if rate is not None and not 0 < rate < 1:
+            raise ValueError(f"rate is a probability between 0 and 1, such as 0.1, not {rate}.")
+        self.rate = rate
+        self.loss = EnergyScore(
+            num_particles, beta=beta, vectorize_particles=True, max_plate_nesting=1
+        )
+
+    def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """The Pyro model: a latent site ``"mask.<layer>"`` for each mask, and observed ``"y"``."""
+        with self.running(x, y, self) as inputs, data_plate(len(x)), ExitStack() as stack:
+            for layer in self._own_layers:
+                stack.callback(layer.train, layer.training)
+                layer.train()
+            masks: dict[str, Tensor] = {}
+            hooks = [
+                tap.layer.register_forward_pre_hook(partial(self._drop, tap, masks))
+                for tap in self._taps
+            ]
+            outputs, event_dim = call_for_plates(self.net, inputs, hooks)
+            return self.observe(outputs, y, event_dim)
+
+    def prepare(self, inputs: Tensor) -> None:
+        own = [m for m in self.net.modules() if isinstance(m, _DropoutNd) and m.p > 0]
+        self._own_layers = own if self.rate is None else []
+        taps = [] if self._own_layers else find_taps(self.net, inputs)
+        self._taps = [tap for tap in taps if tap.hidden] or taps
+
+    def settings(self) -> dict[str, Any]:
+        return {"rate": self.rate, "num_particles": self.loss.num_particles, "beta": self.loss.beta}
+
+    def _drop(self, tap: Tap, masks: dict[str, Tensor], _: nn.Module, args: Any) -> Any:
+        keep = 1 - (self.rate or _RATE)
+
+        def dropped(values: Tensor) -> Tensor:
+            if tap.name not in masks:  # a layer may be called more than once
+                law = dist.Bernoulli(values.new_full(values.shape[-1:], keep)).to_event(1)
+                masks[tap.name] = pyro.sample(f"mask.{tap.name}", law)
+            return values * (masks[tap.name][..., None, :] / keep)
+
+        return tap.changed(args[0], dropped), *args[1:]
