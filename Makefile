@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test
 
 demo: $(VENV)/installed
-	$(BIN)/python -m experiments.elu --out results/demo
+	$(BIN)/python -m experiments.elu --methods genuq --out results/demo
 
 test: $(VENV)/installed
 	$(BIN)/ruff check

@@ -1,18 +1,72 @@
-"""The experiments' figures."""
+"""The experiments' figures. Draws are those of one input, ``(draws, points)``."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 import pyro_genuq as gq
+from models.periodic import GRID
 
 
-def bands(grid: Tensor, truth: Tensor, draws: Tensor, examples: int = 3) -> Figure:
-    """The 95% band of ``draws`` under a few true outputs, for the first examples."""
-    figure = Figure(figsize=(4 * examples, 3.2), layout="constrained", dpi=120)
-    prediction = gq.Prediction.from_draws(draws[:, :examples])
-    lower, upper = prediction.interval(0.95)
-    for i, ax in enumerate(figure.subplots(1, examples)):
-        ax.fill_between(grid, lower[i], upper[i], alpha=0.3, label="GenUQ, 95%")
-        ax.plot(grid, truth[:10, i].T, color="black", linewidth=0.4)[0].set_label("truth")
-    figure.axes[0].legend()
+def panels(rows: int, columns: int, **options: Any) -> tuple[Figure, Any]:
+    """A figure and its ``(rows, columns)`` axes."""
+    figure = Figure(figsize=(4.2 * columns, 2.7 * rows), layout="constrained", dpi=110)
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def operator(u: Tensor, truth: Tensor) -> Figure:
+    """The paper's figure 1: an input, its output, and its outputs under other draws."""
+    figure, ((left, right),) = panels(1, 2)
+    left.plot(GRID, u)
+    left.set(title="input", xlabel="x", ylabel="u")
+    right.plot(GRID, truth[1:21].T, color="black", linewidth=0.4)[0].set_label("other draws")
+    right.plot(GRID, truth[0], color="C1", label="in the data")
+    right.set(title="output", xlabel="x", ylabel="v")
+    right.legend()
+    return figure
+
+
+def methods(truth: Tensor, draws: Mapping[str, Tensor]) -> Figure:
+    """The paper's figure 2: each method's band, and some of its draws."""
+    rows = {"truth": truth, **draws}
+    figure, axes = panels(len(rows), 2, sharex=True, sharey=True)
+    for (name, values), (left, right) in zip(rows.items(), axes, strict=True):
+        gq.plots.band(values, None if name == "truth" else truth, grid=GRID, ax=left)
+        gq.plots.curves(values, grid=GRID, ax=right)
+        left.set_ylabel(name)
+    figure.supxlabel("x")
+    return figure
+
+
+def joint_law(truth: Tensor, draws: Mapping[str, Tensor]) -> Figure:
+    """The paper's figure 3: the law at three points, alone and against a fourth.
+
+    The fourth is the point of most spread. The paper's x = 0.6 has none for half of all inputs.
+    """
+    shown = {name: draws[name] for name in ("mean_field", "genuq") if name in draws} or draws
+    sources, anchor = {"truth": truth, **shown}, int(truth.std(0).argmax())
+    points = (anchor + torch.tensor([4, -8, -20])) % len(GRID)
+    figure, axes = panels(2, len(points))
+    for point, (top, bottom) in zip(points.tolist(), axes.T, strict=True):
+        label = f"v({GRID[point]:.2f})"
+        gq.plots.marginal({name: v[:, point] for name, v in sources.items()}, ax=top).set_xlabel(
+            label
+        )
+        gq.plots.pair(sources, point, anchor, ax=bottom).set(
+            xlabel=label, ylabel=f"v({GRID[anchor]:.2f})"
+        )
+    return figure
+
+
+def training(histories: Mapping[str, gq.History]) -> Figure:
+    """Each method's losses, on its own scale."""
+    columns = min(4, len(histories))
+    figure, axes = panels(-(-len(histories) // columns), columns)
+    for ax in axes.flat[len(histories) :]:
+        ax.remove()
+    for (name, history), ax in zip(histories.items(), axes.flat, strict=False):
+        gq.plots.training(history, ax=ax).set_title(name)
     return figure

@@ -7,27 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 import pyro_genuq as gq
 
 from . import figures
-from .runs import Scores, options, report
+from .runs import METHODS, Scores, options, report
 
 FILE = "gefcom_load.npz"
 
 
-def scores(draws: Tensor, v: Tensor) -> Scores:
-    """CRPS in the data's units, and the share of outcomes inside the 90% intervals."""
-    lower, upper = gq.Prediction.from_draws(draws).interval(0.9)
-    return {
-        "crps": gq.scores.crps(draws, v).mean().item(),
-        "coverage_90": ((lower <= v) & (v <= upper)).float().mean().item(),
-    }
-
-
 def main(arguments: list[str] | None = None) -> None:
-    parser = options(__doc__, "real_data")
+    parser = options(__doc__, "real_data", ["genuq"])
     parser.add_argument("--data", type=Path, required=True, help=f"a folder that holds {FILE}")
     args = parser.parse_args(arguments)
     path = next(args.data.rglob(FILE), None)
@@ -37,17 +27,26 @@ def main(arguments: list[str] | None = None) -> None:
         u, v = (torch.as_tensor(file[key]) for key in ("u", "v"))
     cut = round(0.8 * len(u))
     args.out.mkdir(parents=True, exist_ok=True)
-    runs = {}
-    for seed in args.seeds:
-        torch.manual_seed(seed)
-        method = gq.GenUQ(gq.nets.MLP(u.shape[1:], v.shape[1:]))
-        history = gq.fit(method, u[:cut], v[:cut], epochs=args.epochs, seed=seed, progress=True)
-        draws = method.sample(u[cut:], seed=seed)
-        runs[seed] = {"genuq": scores(draws, v[cut:]) | {"fit_seconds": history.seconds}}
-        if seed == args.seeds[0]:
-            hours = torch.arange(v.shape[1])
-            figures.bands(hours, v[None, cut:], draws).savefig(args.out / "bands.png")
+    figure, axes = figures.panels(len(args.methods), 3, sharey=True)
+    runs: dict[int, dict[str, Scores]] = {seed: {} for seed in args.seeds}
+    for seed, scores in runs.items():
+        for name, row in zip(args.methods, axes, strict=True):
+            torch.manual_seed(seed)
+            method = METHODS[name](gq.nets.MLP(u.shape[1:], v.shape[1:]))
+            history = gq.fit(method, u[:cut], v[:cut], epochs=args.epochs, seed=seed, progress=True)
+            draws = method.sample(u[cut:], seed=seed)
+            scores[name] = {
+                "crps": gq.scores.crps(draws, v[cut:]).mean().item(),
+                "coverage_90": gq.diagnostics.coverage(draws, v[cut:], 0.9).item(),
+                "fit_seconds": history.seconds,
+            }
+            if seed == args.seeds[0]:
+                for day, ax in zip(np.linspace(cut, len(v) - 1, 3, dtype=int), row, strict=True):
+                    gq.plots.band(draws[:, day - cut], v[day], level=0.9, ax=ax)
+                    ax.set(title=f"{name}, day {day}", xlabel="hour")
+    figure.savefig(args.out / "bands.png")
     report(args.out, runs)
+    print(f"Results are in {args.out}")
 
 
 if __name__ == "__main__":

@@ -1,36 +1,49 @@
-"""What every experiment shares: its options and its ``metrics.json``."""
+"""What every experiment shares: its methods, its options and its ``metrics.json``."""
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Any
+
+from torch import nn
+
+import pyro_genuq as gq
+from pyro_genuq.methods import Method
 
 Scores = dict[str, float]
+Wrapper = Callable[[nn.Module], Method]
+METHODS: dict[str, Wrapper] = {
+    "genuq": gq.GenUQ,
+    "mean_field": gq.MeanField,
+    "full_covariance": gq.FullCovariance,
+    "flow": gq.Flow,
+    "dropout": gq.Dropout,
+    "noise_input": gq.NoiseInput,
+    "deterministic": gq.Deterministic,
+}
 
 
-def options(description: str | None, name: str) -> argparse.ArgumentParser:
-    """A parser with ``--out``, ``--seeds`` and ``--epochs``."""
+def options(
+    description: str | None, name: str, methods: list[str] | None = None
+) -> argparse.ArgumentParser:
+    """A parser with ``--out``, ``--seeds``, ``--epochs`` and, given its default, ``--methods``."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("results", name), help="output folder")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run for each")
     parser.add_argument("--epochs", type=int, help="a shorter or longer fit than the default")
+    if methods:
+        parser.add_argument("--methods", nargs="+", choices=METHODS, default=methods)
     return parser
 
 
-def report(out: Path, runs: dict[int, dict[str, Scores]]) -> None:
-    """Print each predictor's median scores over the seeds, and write them and the runs."""
+def report(out: Path, runs: dict[int, dict[str, Scores]]) -> dict[str, Scores]:
+    """Print and return each predictor's median scores over the seeds. Write them and the runs."""
     medians = {
         name: {key: median(run[name][key] for run in runs.values()) for key in scores}
         for name, scores in next(iter(runs.values())).items()
     }
     for name, scores in medians.items():
         print(f"{name:16}", "  ".join(f"{key} {value:.4g}" for key, value in scores.items()))
-    write_metrics(out, medians | {"seeds": runs})
-
-
-def write_metrics(out: Path, metrics: dict[str, Any]) -> None:
-    """Write ``metrics.json`` and say where the results are."""
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    print(f"Results are in {out}")
+    (out / "metrics.json").write_text(json.dumps(medians | {"seeds": runs}, indent=2) + "\n")
+    return medians

@@ -1,7 +1,7 @@
 """Learning a stochastic operator on the periodic grid, and scoring against its true law."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,9 @@ from torch import Tensor
 
 import pyro_genuq as gq
 from models import periodic
+from pyro_genuq.methods import Method
 
-from . import figures
-from .runs import Scores, report
+from .runs import Scores, Wrapper, report
 
 Operator = Callable[[Tensor], Tensor]
 PAIRS = 2048
@@ -27,7 +27,7 @@ class Study:
     validation: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor]
     inputs: Tensor
-    truth: Tensor  # (DRAWS, INPUTS, points)
+    truth: Tensor  # (draws, inputs, points)
 
     @classmethod
     def draw(cls, operator: Operator) -> "Study":
@@ -39,19 +39,30 @@ class Study:
         return cls(train, validation, test, inputs, operator(inputs.expand(DRAWS, -1, -1)))
 
     def scores(self, draws: Tensor) -> Scores:
-        """Score draws for ``inputs``, in the root-mean-square norm."""
-        distance = gq.scores.energy_distance(draws, self.truth, weights=1 / periodic.POINTS)
+        """Score draws for the first of ``inputs``, in the root-mean-square norm."""
+        truth = self.truth[:, : draws.shape[1]]
+        distance = gq.scores.energy_distance(draws, truth, weights=1 / periodic.POINTS)
         lower, upper = gq.Prediction.from_draws(draws).interval(0.95)
         # Where the truth has no spread, no interval of the right width could hold it.
-        slack = 0.01 * self.truth.square().mean().sqrt()
-        covered = (lower - slack <= self.truth) & (self.truth <= upper + slack)
-        mean = self.truth.mean(0)
+        slack = 0.01 * truth.square().mean().sqrt()
+        covered = (lower - slack <= truth) & (truth <= upper + slack)
         return {
-            "red": gq.scores.relative_energy_distance(draws, self.truth).item(),
+            "red": gq.scores.relative_energy_distance(draws, truth).item(),
             "energy_distance": distance.mean().item(),
             "coverage_95": covered.float().mean().item(),
-            "mean_error": ((draws.mean(0) - mean).norm() / mean.norm()).item(),
+            "mean_error": gq.diagnostics.rmse(draws, truth.mean(0)).item(),
         }
+
+
+@dataclass
+class Result:
+    """Methods that were trained on one study."""
+
+    study: Study
+    methods: dict[str, Method] = field(default_factory=dict)
+    histories: dict[str, gq.History] = field(default_factory=dict)
+    draws: dict[str, Tensor] = field(default_factory=dict)
+    scores: dict[str, Scores] = field(default_factory=dict)
 
 
 def best_gaussian(operator: Operator, inputs: Tensor, count: int = 4096) -> Tensor:
@@ -63,15 +74,34 @@ def best_gaussian(operator: Operator, inputs: Tensor, count: int = 4096) -> Tens
     return torch.stack(draws, 1)
 
 
-def run(operator: Operator, out: Path, seeds: list[int], epochs: int | None) -> None:
-    """Train and score once for each seed. The draws and figures are the first seed's."""
+def run(
+    operator: Operator,
+    methods: Mapping[str, Wrapper],
+    out: Path,
+    seeds: list[int],
+    epochs: int | None,
+) -> Result:
+    """Train and score once for each seed. Save the first seed's draws, and return its result."""
     out.mkdir(parents=True, exist_ok=True)
-    runs = {}
-    for seed in seeds:
-        torch.manual_seed(seed)
-        study = Study.draw(operator)
-        method = gq.GenUQ(gq.nets.MORPhysics())
-        history = gq.fit(
+    results = {seed: _one_seed(operator, methods, seed, epochs) for seed in seeds}
+    first = results[seeds[0]]
+    arrays = {"inputs": first.study.inputs, "truth": first.study.truth} | first.draws
+    np.savez(out / "draws.npz", allow_pickle=False, **arrays)
+    report(out, {seed: result.scores for seed, result in results.items()})
+    return first
+
+
+def _one_seed(
+    operator: Operator, methods: Mapping[str, Wrapper], seed: int, epochs: int | None
+) -> Result:
+    torch.manual_seed(seed)
+    result = Result(study := Study.draw(operator))
+    start = torch.get_rng_state()
+    for name, wrap in methods.items():
+        print(f"Training {name}, seed {seed}", flush=True)
+        torch.set_rng_state(start)  # every method starts from the same network
+        method = result.methods[name] = wrap(gq.nets.MORPhysics())
+        history = result.histories[name] = gq.fit(
             method,
             *study.train,
             validation=study.validation,
@@ -79,12 +109,8 @@ def run(operator: Operator, out: Path, seeds: list[int], epochs: int | None) -> 
             seed=seed,
             progress=True,
         )
-        draws = method.sample(study.inputs, DRAWS, seed=seed)
-        runs[seed] = {
-            "genuq": study.scores(draws) | {"fit_seconds": history.seconds},
-            "best_gaussian": study.scores(best_gaussian(operator, study.inputs)),
-        }
-        if seed == seeds[0]:
-            np.savez(out / "draws.npz", inputs=study.inputs, truth=study.truth, genuq=draws)
-            figures.bands(periodic.GRID, study.truth, draws).savefig(out / "bands.png")
-    report(out, runs)
+        result.draws[name] = method.sample(study.inputs, DRAWS, seed=seed)
+        result.scores[name] = study.scores(result.draws[name]) | {"fit_seconds": history.seconds}
+    torch.set_rng_state(start)
+    result.scores["best_gaussian"] = study.scores(best_gaussian(operator, study.inputs))
+    return result

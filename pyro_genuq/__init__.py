@@ -1,6 +1,9 @@
 """Uncertainty for surrogate models, as a Pyro plug-in."""
 
-from . import nets, scores
+from . import diagnostics, nets, scores
+from .diagnostics import plots
+from .diagnostics.comparison import compare
+from .diagnostics.export import to_arviz
 from .infer import EnergyScore, HyperGuide
 from .io import load, save
 from .methods import (
@@ -28,9 +31,13 @@ __all__ = [
     "MeanField",
     "NoiseInput",
     "Prediction",
+    "compare",
+    "diagnostics",
     "fit",
     "load",
     "nets",
+    "plots",
     "save",
     "scores",
+    "to_arviz",
 ]

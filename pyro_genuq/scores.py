@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .arrays import Array, as_tensor, check_finite, sort_last
+from .draws import check_count, checked_draws, point_weights
 
-__all__ = ["crps", "energy_distance", "energy_score", "relative_energy_distance"]
+__all__ = ["crps", "energy_distance", "energy_score", "relative_energy_distance", "variogram_score"]
 
 _BLOCK = 2**22  # elements in the largest temporary
 
@@ -48,8 +49,8 @@ def energy_score(
         tensor([5.])
     """
     check_beta(beta)
-    draws, target, keep = _checked(draws, target, mask)
-    root = None if weights is None else _weights(weights, target).sqrt()
+    draws, target, keep = checked_draws(draws, target, mask)
+    root = None if weights is None else point_weights(weights, target).sqrt()
     step = max(1, _BLOCK // max(1, len(draws) * math.prod(target.shape[1:])))
     scores = []
     for start in range(0, max(1, len(target)), step):
@@ -77,7 +78,7 @@ def crps(draws: Array, target: Array, *, mask: Array | None = None) -> Tensor:
         >>> crps(torch.tensor([[0.0], [2.0]]), torch.tensor([3.0]))
         tensor([1.])
     """
-    draws, target, keep = _checked(draws, target, mask, examples=False)
+    draws, target, keep = checked_draws(draws, target, mask, examples=False)
     if draws.is_complex() or target.is_complex():
         raise TypeError("CRPS needs real values. Score the real and imaginary parts apart.")
     errors = _errors(draws, target, keep).reshape(len(draws), target.numel())
@@ -85,8 +86,74 @@ def crps(draws: Array, target: Array, *, mask: Array | None = None) -> Tensor:
     return torch.cat([_sorted_crps(block.T) for block in blocks]).reshape(target.shape)
 
 
+def variogram_score(
+    draws: Array,
+    target: Array,
+    *,
+    order: float = 0.5,
+    weights: Array | None = None,
+    mask: Array | None = None,
+    max_pairs: int = 10_000,
+) -> Tensor:
+    r"""The variogram score of each example, which is sensitive to wrong correlations.
+
+    .. math:: \sum_{i, j} w_i w_j \left(|y_i - y_j|^p - E|X_i - X_j|^p\right)^2
+
+    It is due to Scheuerer and Hamill (2015). The bias that comes from estimating the expectation
+    is removed, so a score can be slightly negative.
+
+    Args:
+        draws: As in :func:`energy_score`.
+        target: As in :func:`energy_score`.
+        order: The exponent :math:`p`.
+        weights: As in :func:`energy_score`.
+        mask: As in :func:`energy_score`.
+        max_pairs: With more pairs of points than this, the sum is estimated from so many. They
+            are the same in every call.
+
+    Returns:
+        ``(examples,)``.
+
+    Example:
+        >>> variogram_score(torch.zeros(2, 1, 2), torch.tensor([[0.0, 4.0]]))
+        tensor([8.])
+    """
+    if not order > 0 or max_pairs < 1:
+        raise ValueError(f"order ({order}) and max_pairs ({max_pairs}) must be positive.")
+    draws, target, keep = checked_draws(draws, target, mask)
+    mass = point_weights(1.0 if weights is None else weights, target)
+    if keep is not None:
+        draws, target, mass = (values.where(keep, 0) for values in (draws, target, mass))
+    count, points = len(draws), math.prod(target.shape[1:])
+    pairs = points * (points - 1) // 2
+    if pairs <= max_pairs:
+        first, second = torch.triu_indices(points, points, 1)
+    else:
+        generator = torch.Generator().manual_seed(0)
+        first = torch.randint(points, (max_pairs,), generator=generator)
+        second = (first + torch.randint(1, points, (max_pairs,), generator=generator)) % points
+    first, second = first.to(draws.device), second.to(draws.device)
+    step = max(1, _BLOCK // (4 * count * max(1, len(first), points)))
+    scores = []
+    for x, y, w in zip(draws.split(step, 1), target.split(step), mass.split(step), strict=True):
+        x = x.reshape(count, len(y), points).permute(2, 1, 0).contiguous()
+        y, w = y.reshape(len(y), points).T, w.reshape(len(y), points).T
+        gaps = (x[first] - x[second]).abs() ** order - (y[first] - y[second]).abs()[
+            ..., None
+        ] ** order
+        # The mean product of two different draws' gaps is the squared mean, without bias.
+        squares = (gaps.sum(-1).square() - gaps.square().sum(-1)) / (count * (count - 1))
+        scores.append((w[first] * w[second] * squares).sum(0))
+    return torch.cat(scores) * (2 * pairs / max(1, len(first)))
+
+
 def energy_distance(
-    draws: Array, truth: Array, *, beta: float = 1.0, weights: Array | None = None
+    draws: Array,
+    truth: Array,
+    *,
+    beta: float = 1.0,
+    weights: Array | None = None,
+    mask: Array | None = None,
 ) -> Tensor:
     r"""The energy distance between two sets of draws, for each example.
 
@@ -99,6 +166,7 @@ def energy_distance(
         truth: ``(other draws, examples, *points)``.
         beta: As in :func:`energy_score`.
         weights: As in :func:`energy_score`.
+        mask: As in :func:`energy_score`.
 
     Returns:
         ``(examples,)``, in float64.
@@ -107,10 +175,12 @@ def energy_distance(
         >>> energy_distance(torch.zeros(2, 1), torch.full((3, 1), 2.0)).tolist()
         [4.0]
     """
-    return _distance_and_spread(draws, truth, beta, weights)[0]
+    return _distance_and_spread(draws, truth, beta, weights, mask)[0]
 
 
-def relative_energy_distance(draws: Array, truth: Array, *, weights: Array | None = None) -> Tensor:
+def relative_energy_distance(
+    draws: Array, truth: Array, *, weights: Array | None = None, mask: Array | None = None
+) -> Tensor:
     r"""RED: :func:`energy_distance` over :math:`E\|Y - Y'\|`, each summed over the examples.
 
     It has no units, and zero is perfect.
@@ -120,7 +190,7 @@ def relative_energy_distance(draws: Array, truth: Array, *, weights: Array | Non
         >>> relative_energy_distance(torch.full((2, 1), 4.0), truth).item()
         2.0
     """
-    distance, spread = _distance_and_spread(draws, truth, 1.0, weights)
+    distance, spread = _distance_and_spread(draws, truth, 1.0, weights, mask)
     return distance.sum() / spread.sum()
 
 
@@ -182,15 +252,17 @@ def _sorted_crps(errors: Tensor) -> Tensor:
 
 
 def _distance_and_spread(
-    draws: Array, truth: Array, beta: float, weights: Array | None
+    draws: Array, truth: Array, beta: float, weights: Array | None, mask: Array | None
 ) -> tuple[Tensor, Tensor]:
     check_beta(beta)
     truth = as_tensor(truth, "truth")
-    _check_count(truth, "truth")
-    check_finite(truth, "truth")
-    draws, first, _ = _checked(draws, truth[0], None)
-    root = _weights(1.0 if weights is None else weights, first).sqrt()
+    check_count(truth, "truth")
+    draws, first, keep = checked_draws(draws, truth[0], mask)
+    root = point_weights(1.0 if weights is None else weights, first).sqrt()
     truth, n, m = truth.to(draws.device), len(draws), len(truth)
+    if keep is not None:
+        draws, truth = draws.where(keep, 0), truth.where(keep, 0)
+    check_finite(truth, "truth")
     # The distance is a small difference of large terms, so it needs float64.
     precise = torch.promote_types(torch.promote_types(draws.dtype, first.dtype), torch.float64)
     distances, spreads = [], []
@@ -207,51 +279,3 @@ def _errors(draws: Tensor, target: Tensor, keep: Tensor | None) -> Tensor:
     # Subtracting first removes a shared offset before anything is squared.
     errors = draws - target
     return errors if keep is None else errors.where(keep, 0)
-
-
-def _check_count(draws: Tensor, name: str) -> None:
-    if draws.ndim == 0 or len(draws) < 2:
-        raise ValueError(
-            f"An unbiased score needs at least 2 draws along the first axis of {name}, "
-            f"which has shape {tuple(draws.shape)}."
-        )
-
-
-def _checked(
-    draws: Array, target: Array, mask: Array | None, examples: bool = True
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    draws = as_tensor(draws, "draws")
-    target = as_tensor(target, "target").to(draws.device)
-    _check_count(draws, "draws")
-    if draws.shape[1:] != target.shape or (examples and target.ndim == 0):
-        raise ValueError(
-            f"draws of shape {tuple(draws.shape)} do not match a target of shape "
-            f"{tuple(target.shape)}. Give (draws, examples, *points) and (examples, *points)."
-        )
-    if not draws.is_floating_point() and not draws.is_complex():
-        draws = draws.double()
-    target = target.to(torch.promote_types(target.dtype, torch.float32))
-    keep = None if mask is None else _like_target(mask, "mask", target)
-    if keep is not None and keep.dtype != torch.bool:
-        raise TypeError(f"mask must be boolean (true keeps a point), but is {keep.dtype}.")
-    for name, values in (("draws", draws), ("target", target)):
-        check_finite(values if keep is None else values.where(keep, 0), name)
-    return draws, target, keep
-
-
-def _like_target(values: Array, name: str, target: Tensor) -> Tensor:
-    tensor = as_tensor(values, name).to(target.device)
-    try:
-        return tensor.expand(target.shape)
-    except RuntimeError:
-        raise ValueError(
-            f"{name} of shape {tuple(tensor.shape)} cannot be broadcast to the target's shape "
-            f"{tuple(target.shape)}. Give one value per point."
-        ) from None
-
-
-def _weights(weights: Array, target: Tensor) -> Tensor:
-    tensor = as_tensor(weights, "weights").to(torch.promote_types(target.real.dtype, torch.float32))
-    if not (tensor.isfinite() & (tensor >= 0)).all():
-        raise ValueError("Quadrature weights must be finite and not negative.")
-    return _like_target(tensor, "weights", target)

@@ -6,8 +6,7 @@ import pytest
 import torch
 from networks import NETWORKS
 from pyro import poutine
-from pyro.infer import SVI, Predictive
-from pyro.optim import Adam
+from pyro.infer import Predictive
 
 import pyro_genuq as gq
 
@@ -54,21 +53,11 @@ def test_every_trainable_parameter_gets_a_gradient(name, selection):
         assert parameter.grad is None or parameter.grad.isfinite().all()
 
 
-def test_it_fits_samples_and_survives_a_file(name, tmp_path):
-    net, x, y = problem(name, count=20)
-    method = gq.GenUQ(net, num_particles=3)
-    gq.fit(method, x, y, epochs=5, seed=0)
-    SVI(method.model, method.guide, Adam({"lr": 1e-3}), method.loss).step(x, y)
-    state = copy.deepcopy(method.state_dict())
-    draws = method.sample(x[:4], 5, seed=1)
-    assert draws.shape == (5, *y[:4].shape) and draws.std(0).mean() > 0
-    assert method.sample(x[:1], 1).shape == (1, *y[:1].shape)
-    assert method.sample_operator()(x[:1]).shape == y[:1].shape
-    assert Predictive(method.model, guide=method.guide, num_samples=2)(x)["y"].shape[1:] == y.shape
-    torch.testing.assert_close(method.state_dict(), state)
-    gq.save(method, tmp_path / "model")
-    loaded = gq.load(tmp_path / "model", net=problem(name)[0])
-    assert torch.equal(loaded.sample(x[:4], 5, seed=1), draws)
+def test_an_operator_is_the_network_under_one_draw(name):
+    net, x, _ = problem(name)
+    method = gq.GenUQ(net)
+    draws = method.sample(x[:1], 1, seed=1)
+    torch.testing.assert_close(method.sample_operator(seed=1)(x[:1]), draws[0])
 
 
 def test_draws_do_not_leak_into_each_other_in_training(name):

@@ -26,7 +26,8 @@ def saved(tmp_path_factory):
 
 def test_a_new_process_gives_the_same_draws(saved):
     method, path = saved
-    code = f"import pyro_genuq as gq; print(gq.load(r'{path}').sample({X.tolist()}, 3, seed=5).tolist())"
+    draws = f"gq.load(r'{path}').sample({X.tolist()}, 3, seed=5)"
+    code = f"import pyro_genuq as gq; print({draws}.tolist())"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
     assert json.loads(output) == method.sample(X.tolist(), 3, seed=5).tolist()
 

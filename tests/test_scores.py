@@ -139,3 +139,26 @@ def test_blocks_do_not_change_the_result(monkeypatch):
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         scores.energy_score(**{"draws": torch.zeros(4, 3, 2), "target": torch.zeros(3, 2)} | change)
+
+
+def test_the_variogram_score_is_what_scoringrules_gives_with_endless_draws():
+    target, many = torch.randn(3, 6).double(), torch.randn(60000, 3, 6).double().cumsum(-1)
+    expected = torch.tensor(scoringrules.vs_ensemble(target.numpy(), many.numpy(), m_axis=0))
+    few = many.reshape(3, -1, 6)  # three draws each of 60,000 copies of the examples
+    found = scores.variogram_score(few, target.repeat(20000, 1)).reshape(-1, 3).mean(0)
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
+
+
+def test_a_sample_of_pairs_estimates_the_variogram_score():
+    draws, target = torch.randn(10, 4, 200).cumsum(-1), torch.randn(4, 200)
+    exact = scores.variogram_score(draws, target, max_pairs=10**6)
+    torch.testing.assert_close(scores.variogram_score(draws, target), exact, rtol=0.05, atol=0)
+
+
+@given(cases())
+def test_a_mask_is_a_weight_of_zero(case):
+    draws, target, weights = case
+    keep = weights > 1
+    for score, other in ((scores.variogram_score, target), (scores.energy_distance, draws.cos())):
+        found = score(draws, other.where(keep, torch.nan), mask=keep)
+        torch.testing.assert_close(found, score(draws, other, weights=keep))

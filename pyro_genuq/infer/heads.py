@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 import torch
+from pyro.ops.provenance import extract_provenance, track_provenance
 from torch import Tensor, nn, vmap
 
-from .offsets import Slot, call_with_offsets, find_slots
+from .offsets import call_with_offsets, find_slots
 from .probing import take
 from .routes import attempt, looped
-
-Change = tuple[list[Slot], Tensor]
 
 
 class HeadRunner:
@@ -27,13 +26,14 @@ class HeadRunner:
         self._vectorizes: dict[tuple[bool, ...], bool] = {}
 
     def __call__(self, x: Tensor, heads: Tensor, body: Tensor) -> Tensor:
-        """``(draws, heads, examples, ...)`` for offsets ``(draws, heads, _)`` and ``(draws, _)``."""
+        """Map offsets ``(draws, heads, _)`` and ``(draws, _)`` to ``(draws, heads, *output)``."""
         if len(x) == 1:  # a batch of one breaks BatchNorm and squeeze()
             return self(torch.cat([x, x]), heads, body)[:, :, :1]
+        (heads, body), sources = extract_provenance((heads, body))  # as in OffsetRunner
         mode = (len(body) > 1, torch.is_grad_enabled(), *(m.training for m in self.net.modules()))
         if mode not in self._vectorizes:
             self._vectorizes[mode] = self._can_vectorize(take(x, 2), heads[:2], body[:2])
-        return self._run(x, heads, body, self._vectorizes[mode])
+        return track_provenance(self._run(x, heads, body, self._vectorizes[mode]), sources)
 
     def _can_vectorize(self, x: Tensor, heads: Tensor, body: Tensor) -> bool:
         with attempt(self.net, x.device):

@@ -38,11 +38,11 @@ def declare_parameters(prefix: str, module: nn.Module) -> None:
             alias: Any = parameter.detach()
             alias.unconstrained = weakref.ref(parameter)
             known = store.param_name(parameter) or name
-            _param_statement(known, alias, name=known)
+            _param_statement(known, alias, name=known, constraint=constraints.real)
 
 
 @effectful(type="param")
-def _param_statement(_: str, value: Any) -> Any:
+def _param_statement(_: str, value: Any, constraint: Any) -> Any:
     return value
 
 

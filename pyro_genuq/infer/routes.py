@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
+from pyro.ops.provenance import extract_provenance, track_provenance
 from torch import Tensor, nn, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -46,7 +47,9 @@ class OffsetRunner:
         route = self.route(x)
         if route == self._one_by_one and (not independent or offsets.stride(1) == 0):
             route = self._shared_by_batch
-        return route(x, offsets)
+        # vmap drops the marks by which render_model follows a site's value.
+        offsets, sources = extract_provenance(offsets)
+        return track_provenance(route(x, offsets), sources)
 
     def route(self, x: Tensor) -> Route:
         """The fastest route that is right in the present training and autograd modes."""

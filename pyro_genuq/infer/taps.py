@@ -32,7 +32,7 @@ class Tap:
         return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
 
     def changed(self, values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply ``change`` to an input or output, seen as ``(..., *plates, positions, features)``."""
+        """Apply ``change`` to values of the layer, as ``(..., *plates, positions, features)``."""
         features = -1 if isinstance(self.layer, nn.Linear) else -1 - len(self.layer.kernel_size)
         axes = (self.example_axis, features)
         moved = values.movedim(axes, (0, -1))

@@ -1,5 +1,6 @@
 """What every learning method shares: units, sampling and summaries."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -62,7 +63,7 @@ class Method(Resizable, ABC):
         """The constructor's keyword arguments, as JSON values."""
 
     def prepare(self, inputs: Tensor) -> None:
-        """Build what depends on the data. It runs before the first call, and again after loading."""
+        """Build what depends on the data. It runs before the first call and after loading."""
 
     def footprint(self, inputs: Tensor) -> int:
         """About how many numbers one draw of one encoded example keeps in memory at a time."""
@@ -165,7 +166,7 @@ class Method(Resizable, ABC):
         y = self.checked_target(outputs.shape[outputs.ndim - event_dim - 1 :], y)
         # The norm is a root mean square in normalised units.
         unit = self.outputs.inverse_scale() if self.outputs.fitted else 1.0
-        infer: Any = {"quadrature_weights": unit**2 / points.numel()}
+        infer: Any = {"quadrature_weights": unit**2 / math.prod(points)}
         site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
         return pyro.sample("y", site, obs=y, infer=infer)
 

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from ..infer import EnergyScore
+from ..infer.probing import layer_calls
 from ..infer.taps import Tap, call_for_plates, find_taps
 from .base import Method, data_plate
 
-_RATE = 0.05
+_RATE = 0.1  # where learning starts
+_TEMPERATURE = 0.2
 
 
 class Dropout(Method):
@@ -26,7 +28,7 @@ class Dropout(Method):
     Args:
         net: Any module with such layers, or with ``nn.Dropout`` layers of its own.
         rate: The chance of dropping a feature. By default the network's own dropout layers serve
-            in place of these masks, and if it has none the rate is 0.05.
+            in place of these masks, and if it has none each layer's rate is learned.
         num_particles: Draws per example in a training step. Each costs a pass through the network.
         beta: The energy score's exponent, in (0, 2).
 
@@ -48,6 +50,7 @@ class Dropout(Method):
         if rate is not None and not 0 < rate < 1:
             raise ValueError(f"rate is a probability between 0 and 1, such as 0.1, not {rate}.")
         self.rate = rate
+        self.logits = nn.Parameter(self._like())  # of keeping a feature, for each layer
         self.loss = EnergyScore(
             num_particles, beta=beta, vectorize_particles=True, max_plate_nesting=1
         )
@@ -58,30 +61,41 @@ class Dropout(Method):
             for layer in self._own_layers:
                 stack.callback(layer.train, layer.training)
                 layer.train()
+                # Without a hook, a transformer layer in eval mode takes a path that skips it.
+                stack.enter_context(layer.register_forward_hook(lambda *_: None))
             masks: dict[str, Tensor] = {}
             hooks = [
-                tap.layer.register_forward_pre_hook(partial(self._drop, tap, masks))
-                for tap in self._taps
+                tap.layer.register_forward_pre_hook(partial(self._drop, tap, logit, masks))
+                for tap, logit in zip(self._taps, self.logits, strict=True)
             ]
             outputs, event_dim = call_for_plates(self.net, inputs, hooks)
             return self.observe(outputs, y, event_dim)
 
     def prepare(self, inputs: Tensor) -> None:
-        own = [m for m in self.net.modules() if isinstance(m, _DropoutNd) and m.p > 0]
+        called = (call.layer for call in layer_calls(self.net, inputs))
+        own = [layer for layer in called if isinstance(layer, _DropoutNd) and layer.p > 0]
         self._own_layers = own if self.rate is None else []
         taps = [] if self._own_layers else find_taps(self.net, inputs)
         self._taps = [tap for tap in taps if tap.hidden] or taps
+        if not len(self.logits):
+            self.fill(
+                logits=self._like().new_full((len(self._taps),), 1 - (self.rate or _RATE)).logit()
+            )
+        self.logits.requires_grad &= bool(self._taps) and self.rate is None
 
     def settings(self) -> dict[str, Any]:
         return {"rate": self.rate, "num_particles": self.loss.num_particles, "beta": self.loss.beta}
 
-    def _drop(self, tap: Tap, masks: dict[str, Tensor], _: nn.Module, args: Any) -> Any:
-        keep = 1 - (self.rate or _RATE)
-
+    def _drop(self, tap: Tap, logit: Tensor, masks: dict[str, Tensor], _: Any, args: Any) -> Any:
         def dropped(values: Tensor) -> Tensor:
             if tap.name not in masks:  # a layer may be called more than once
-                law = dist.Bernoulli(values.new_full(values.shape[-1:], keep)).to_event(1)
-                masks[tap.name] = pyro.sample(f"mask.{tap.name}", law)
-            return values * (masks[tap.name][..., None, :] / keep)
+                # The masks are exactly 0 or 1. Only their gradient is that of a relaxation.
+                law = dist.RelaxedBernoulliStraightThrough(
+                    logit.new_tensor(_TEMPERATURE),
+                    logits=logit.expand(values.shape[-1]),
+                    validate_args=False,
+                )
+                masks[tap.name] = pyro.sample(f"mask.{tap.name}", law.to_event(1))
+            return values * (masks[tap.name][..., None, :] / logit.sigmoid())
 
         return tap.changed(args[0], dropped), *args[1:]

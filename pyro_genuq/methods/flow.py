@@ -56,7 +56,7 @@ class Flow(LikelihoodMethod):
             if scale.shape[1] < features:
                 raise ValueError(
                     f"The flow was built for at least {features} outputs that vary, and now there "
-                    f"are {scale.shape[1]}. Build a new Flow, and normalise it before its first call."
+                    f"are {scale.shape[1]}. Build a new Flow and normalise it before any call."
                 )
             return self.observe_noisy(mean, _Residual(flow, scale, others[..., :features]), y)
 
@@ -106,8 +106,8 @@ class _Residual:
     r"""A flow on a few coordinates of the scaled residual, and standard normal noise on the rest.
 
     With :math:`A` the scaled basis, the coordinates are taken along an orthonormal :math:`Q` that
-    spans it, and whitened for the covariance :math:`I + AA^\top`. So an untrained flow starts as the
-    low-rank Gaussian, and the density is exact.
+    spans it, and whitened for the covariance :math:`I + AA^\top`. So an untrained flow starts as
+    the low-rank Gaussian, and the density is exact.
     """
 
     def __init__(self, flow: Any, scale: Tensor, basis: Tensor) -> None:

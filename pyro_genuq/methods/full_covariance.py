@@ -25,7 +25,7 @@ class FullCovariance(LikelihoodMethod):
         torch.Size([5])
     """
 
-    def __init__(self, net: nn.Module, *, rank: int = 16) -> None:
+    def __init__(self, net: nn.Module, *, rank: int = 8) -> None:
         super().__init__(net)
         if rank < 1:
             raise ValueError(f"rank must be at least 1, but is {rank}.")
@@ -35,7 +35,7 @@ class FullCovariance(LikelihoodMethod):
         """The Pyro model, with the observed site ``"y"`` alone."""
         with self.running(x, y, self) as inputs, data_plate(len(x)):
             mean, heads = (values[0] for values in self.fields(inputs, self.heads[None]))
-            # The covariance spans six orders of magnitude, too many for float32.
+            # The covariance is too ill-conditioned for float32.
             factor, scale = heads[..., 1:].double(), self.noise_scale(heads[..., 0], self.level)
             noise = dist.LowRankMultivariateNormal(
                 factor.new_zeros(scale.shape), factor, scale.double() ** 2, validate_args=False

@@ -1,5 +1,6 @@
 """What the methods with a likelihood share: noise heads, and a density in the user's units."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,10 @@ from ..infer.selection import select_heads
 from .base import Method
 from .normalization import Normalizer
 
-_LEAST_SCALE = 1e-3  # in normalised units; where data have no noise, the likelihood has no maximum
+# In normalised units. Where data have no noise the likelihood has no maximum, and a lower floor
+# makes it so stiff there that the optimiser neglects the mean and the spread everywhere else.
+_LEAST_SCALE = 0.01
+_HEAD_GAIN = 0.1  # the mean must learn first, or the noise grows to explain what it misses
 _LEVEL_GAIN = 4.0  # lets the overall noise level cross orders of magnitude within one fit
 
 
@@ -45,7 +49,9 @@ class LikelihoodMethod(Method):
             positions = select_heads(self.net, inputs).to(self.device)
             own = flat_weights(self.net).detach()[positions]
             size = own.square().mean().sqrt().clamp_min(0.01)
-            heads = own.new_empty(count, len(own)).normal_() * (0.3 * size / max(1, count) ** 0.5)
+            heads = own.new_empty(count, len(own)).normal_() * (
+                0.3 / _HEAD_GAIN * size / max(1, count) ** 0.5
+            )
             self.fill(head_positions=positions, heads=heads)
         self._runner = HeadRunner(self.net, self.head_positions, body)
 
@@ -57,7 +63,7 @@ class LikelihoodMethod(Method):
         P counts the points that are not constant in the training data.
         """
         body = heads.new_empty(1, 0) if body is None else body
-        outputs = self._runner(inputs, functional.pad(heads, (0, 0, 1, 0)), body)
+        outputs = self._runner(inputs, functional.pad(_HEAD_GAIN * heads, (0, 0, 1, 0)), body)
         mean = outputs[:, 0]
         self.outputs.check(mean.shape[2:])
         further = self.outputs.varying(outputs[:, 1:] - mean[:, None], mean.ndim - 2)
@@ -97,8 +103,8 @@ class LikelihoodMethod(Method):
         self, x: Array, y: Array, num_samples: int = 256, *, seed: int | None = None
     ) -> Tensor:
         """The negative log predictive density of each example. Lower is better."""
-        values = self.log_likelihood(x, y, self.sample_posterior(x, num_samples, seed=seed))
-        return values.new_tensor(len(values)).log() - values.logsumexp(0)
+        posterior = self.sample_posterior(x, num_samples, seed=seed)
+        return log_score_of(self.log_likelihood(x, y, posterior))
 
     def sample_given(
         self, x: Tensor, posterior: dict[str, Tensor], *, seed: int | None = None
@@ -123,6 +129,11 @@ class LikelihoodMethod(Method):
 
         parts = (slice(start, start + examples) for start in range(0, len(x), examples))
         return joined((joined(blocks(rows), count, dim=0) for rows in parts), len(x), dim=1)
+
+
+def log_score_of(log_likelihood: Tensor) -> Tensor:
+    """The negative log of the mean likelihood over the first axis."""
+    return math.log(len(log_likelihood)) - log_likelihood.logsumexp(0)
 
 
 class _InUnits(TorchDistribution):

@@ -16,8 +16,7 @@ from ..infer.taps import plate_shape
 from .base import data_plate
 from .likelihood import LikelihoodMethod
 
-_START = 1e-3  # the guide's first scales, as a share of the prior's
-_GAIN = 2.0  # lets the guide's scales reach the prior's within one fit
+_START = 0.1  # the length of the guide's first vector of scales, in units of the prior's
 
 
 class MeanField(LikelihoodMethod):
@@ -157,5 +156,5 @@ class MeanField(LikelihoodMethod):
     def _posterior(self) -> Any:
         noise = [self.heads.flatten(), self.level] if self.noise is None else []
         loc = torch.cat([flat_weights(self.net)[self.positions], *noise])
-        scale = _START * self.prior * (_GAIN * self.log_scale).exp()
+        scale = _START / len(loc) ** 0.5 * self.prior * self.log_scale.exp()
         return dist.Normal(loc, scale, validate_args=False).to_event(1)

@@ -74,7 +74,7 @@ class NoiseInput(Method):
             matrix = self._like().new_empty(sum(tap.width for tap in self._taps), self.noise_size)
             # Later dimensions start weaker, so a law that needs few is not blurred by the rest.
             grades = torch.arange(1, self.noise_size + 1, device=self.device)
-            self.fill(noise_weights=matrix.normal_(std=0.3) / grades)
+            self.fill(noise_weights=matrix.normal_() / grades)
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,7 @@
 """Moving between the user's units and a network's."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -126,13 +128,13 @@ class Normalizer(Resizable):
             values.shape[: values.ndim - event_dim],
             values.shape[values.ndim - event_dim :],
         )
-        flat, keep = values.reshape(*lead, points.numel()), self._kept(points)
+        flat, keep = values.reshape(*lead, math.prod(points)), self._kept(points)
         return flat if keep is None else flat[..., keep]
 
     def scattered(self, flat: Tensor, points: torch.Size) -> Tensor:
         """The inverse of :meth:`varying`, with zeros in the constant columns."""
         if (keep := self._kept(points)) is not None:
-            flat = flat.new_zeros(*flat.shape[:-1], points.numel()).index_copy(-1, keep, flat)
+            flat = flat.new_zeros(*flat.shape[:-1], math.prod(points)).index_copy(-1, keep, flat)
         return flat.reshape(flat.shape[:-1] + points)
 
     def log_volume(self, points: torch.Size) -> Tensor | float:

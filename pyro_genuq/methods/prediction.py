@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import sort_last
+from ..draws import check_level
 
 _TAILS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015)
 LEVELS = (*_TAILS, *(step / 40 for step in range(1, 40)), *(1 - tail for tail in reversed(_TAILS)))
@@ -64,6 +65,5 @@ class Prediction:
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of each point's central interval of probability ``level``."""
-        if not 0 < level < 1:
-            raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level}.")
+        check_level(level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)

@@ -1,0 +1,165 @@
+"""Ranking methods on held-out data."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .. import scores
+from ..arrays import Array, as_examples, as_tensor
+from ..draws import check_level, checked_draws, point_weights
+from ..methods import LikelihoodMethod, Method, Prediction
+from ..seeding import seeded
+from .calibration import covered_share, curve_coverage, spread_and_error, weighted_errors
+
+if TYPE_CHECKING:
+    import pandas
+
+_BLOCK = 2**23  # numbers drawn at a time
+_PAIRS = 1024  # of points, in the variogram score
+
+
+def compare(
+    methods: Mapping[str, Method | Array],
+    x: Array,
+    y: Array,
+    *,
+    num_samples: int = 256,
+    level: float = 0.95,
+    weights: Array | None = None,
+    mask: Array | None = None,
+    seed: int | None = None,
+) -> "pandas.DataFrame":
+    """Score methods on examples that they were not trained on, and rank them, best first.
+
+    Args:
+        methods: Trained methods by name. A value may also be draws from elsewhere,
+            ``(draws, examples, *points)``.
+        x: Inputs, examples first.
+        y: Targets, examples first.
+        num_samples: Draws per example.
+        level: The probability of the intervals and bands.
+        weights: Quadrature weights, broadcastable to ``y``.
+        mask: Boolean, broadcastable to ``y``. Points where it is false are left out.
+        seed: Fixes the draws.
+
+    Returns:
+        A row for each method, in the user's units. Lower scores are better.
+
+        - ``energy_score``: the mean over examples, which sets the order.
+        - ``difference``, ``difference_se``: its gap to the best method, and the standard error of
+          that gap from paired, independent examples. A gap under two of them may be chance.
+        - ``crps``, ``variogram_score``, ``rmse``.
+        - ``coverage``, ``curve_coverage``: ideally ``level``.
+        - ``interval_width``, and ``spread_to_error``, ideally 1.
+        - ``log_score``: the negative log density per example. NaN without a likelihood, or if the
+          mask hides a point.
+
+    Example:
+        >>> y = torch.randn(200, 3)
+        >>> rivals = {"narrow": 0.1 * torch.randn(50, 200, 3), "right": torch.randn(50, 200, 3)}
+        >>> list(compare(rivals, torch.zeros(200), y).index)
+        ['right', 'narrow']
+    """
+    import pandas  # slow to import
+
+    if not isinstance(methods, Mapping) or not methods:
+        raise TypeError("compare takes methods by name, as in {'genuq': method, 'vi': other}.")
+    check_level(level)
+    x, y = as_examples(x, "x"), as_tensor(y, "y")
+    if y.shape[:1] != x.shape[:1]:
+        raise ValueError(
+            f"Mismatched lengths: x has {len(x)} examples and y has shape {tuple(y.shape)}."
+        )
+    _, y, keep = checked_draws(y.expand(2, *y.shape), y, mask)
+    mass = point_weights(1.0 if weights is None else weights, y)
+    whole = keep is None or bool(keep.all())
+    if keep is not None:
+        y, mass = y.where(keep, 0), mass.where(keep, 0)
+    judged = (mass.reshape(len(y), -1).sum(1) > 0).nonzero()[:, 0].cpu()
+    if not len(judged):
+        raise ValueError("No point is left to judge. Check the mask and the weights.")
+    rows, energies = {}, {}
+    for name, method in methods.items():
+        device = method.device if isinstance(method, Method) else y.device
+        with seeded(seed, device):
+            draw, count = _source(name, method, x, y, num_samples)
+            parts = judged.split(max(1, _BLOCK // (count * y[0].numel())))
+            found = [_judge(draw(part), y[part], mass[part], level) for part in parts]
+            energies[name] = torch.cat([energy for energy, _, _ in found]).double().cpu().numpy()
+            rows[name] = _pooled([(per_example, per_point) for _, per_example, per_point in found])
+            rows[name]["log_score"] = (
+                method.log_score(x, y, num_samples).mean().item()
+                if isinstance(method, LikelihoodMethod) and whole
+                else math.nan
+            )
+    energy = pandas.DataFrame(energies)
+    gaps = energy.sub(energy[energy.mean().idxmin()], axis=0)
+    ranking = pandas.DataFrame(
+        {"energy_score": energy.mean(), "difference": gaps.mean(), "difference_se": gaps.sem()}
+    )
+    table = ranking.join(pandas.DataFrame(rows).T).rename_axis("method")
+    return table.sort_values("energy_score", kind="stable")
+
+
+def _source(
+    name: str, method: Method | Array, x: Tensor, y: Tensor, num_samples: int
+) -> tuple[Callable[[Tensor], Tensor], int]:
+    """A function from rows to their draws, and the number of draws."""
+    if isinstance(method, Method):
+        if num_samples < 2:
+            raise ValueError(f"num_samples must be at least 2, but is {num_samples}.")
+        return lambda rows: method.sample(x[rows], num_samples), num_samples
+    draws = as_tensor(method, f"methods[{name!r}], if it is not a method,")
+    if draws.shape[1:] != y.shape:
+        raise ValueError(
+            f"The draws of {name!r} have shape {tuple(draws.shape)}, but y has shape "
+            f"{tuple(y.shape)}. Give (draws, examples, *points)."
+        )
+    return lambda rows: draws[:, rows], len(draws)
+
+
+def _judge(draws: Tensor, y: Tensor, mass: Tensor, level: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each example's energy score, sums over the examples, and weighted sums over the points.
+
+    Each vector of sums starts with its total weight.
+    """
+    keep = mass > 0
+    errors, shares = weighted_errors(draws, y, mass, keep)
+    zero, summary = torch.zeros_like(shares), Prediction.from_draws(errors)
+    lower, upper = summary.interval(level)
+    spread, error = spread_and_error(errors, zero, weights=shares)
+    per_example = [
+        scores.variogram_score(draws, y, weights=mass, mask=keep, max_pairs=_PAIRS).mean(),
+        curve_coverage(errors, zero, level, weights=shares),
+    ]
+    per_point = [
+        (shares * scores.crps(errors, zero)).sum(),
+        covered_share(summary, shares, level),
+        (shares * (upper - lower)).sum(),
+        spread.double() ** 2,
+        error.double() ** 2,
+    ]
+    return (
+        scores.energy_score(errors, zero, weights=mass),
+        len(y) * torch.tensor([1, *map(float, per_example)], dtype=torch.float64),
+        float(mass.sum()) * torch.tensor([1, *map(float, per_point)], dtype=torch.float64),
+    )
+
+
+def _pooled(blocks: list[tuple[Tensor, Tensor]]) -> dict[str, float]:
+    examples, points = (torch.stack(sums).sum(0) for sums in zip(*blocks, strict=True))
+    variogram, curves = examples[1:] / examples[0]
+    crps, covered, width, variance, squared_error = points[1:] / points[0]
+    columns = {
+        "crps": crps,
+        "variogram_score": variogram,
+        "rmse": squared_error.sqrt(),
+        "coverage": covered,
+        "curve_coverage": curves,
+        "interval_width": width,
+        "spread_to_error": (variance / squared_error).sqrt(),
+    }
+    return {name: value.item() for name, value in columns.items()}

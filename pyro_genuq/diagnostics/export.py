@@ -1,0 +1,169 @@
+"""Handing a method's draws to ArviZ."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pyro.infer import MCMC
+from torch import Tensor
+
+from ..arrays import Array, as_examples, as_pairs, as_tensor
+from ..methods import LikelihoodMethod, MeanField, Method
+from ..methods.likelihood import log_score_of
+from ..seeding import seeded
+
+_SAMPLE_DIMS = ("chain", "draw")
+
+
+def to_arviz(
+    method: Method,
+    x: Array,
+    y: Array | None = None,
+    *,
+    num_samples: int = 1000,
+    posterior: MCMC | Mapping[str, Array] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+) -> Any:
+    """Draw from a method, and return an ``InferenceData`` (ArviZ 0.23) or a ``DataTree`` (1.x).
+
+    - ``posterior`` holds the weights by parameter name. Its attribute ``bayesian`` is ``"no"``
+      for all methods but :class:`MeanField`, and ``description`` says what the draws are.
+    - ``posterior_predictive`` and ``observed_data`` hold ``y``, and ``constant_data`` holds ``x``.
+    - ``log_likelihood`` exists only for methods with a likelihood, with a value per example.
+      ``az.loo`` is meaningful for a Bayesian posterior on its training data. On other data, use
+      the group's attribute ``log_score``, the mean negative log predictive density.
+
+    Draws that are not from MCMC are independent and form one chain. ESS and R-hat say nothing about
+    them, so summarise them with ``az.summary(data, kind="stats")``.
+
+    Args:
+        method: A trained method.
+        x: Inputs, examples first.
+        y: Their targets, if known.
+        num_samples: The number of draws.
+        posterior: For a :class:`MeanField`, a finished ``MCMC`` run on its model, or that run's
+            ``get_samples(group_by_chain=True)``. It takes the place of the guide.
+        dims: Names for the axes of one example, as in ``{"y": ["hour"]}``. The examples' own axis
+            is ``"example"``.
+        coords: Labels for named axes, as in ``{"hour": range(24)}``.
+        seed: Fixes the draws.
+
+    Example:
+        >>> import torch, pyro_genuq as gq
+        >>> method, x, y = gq.GenUQ(gq.nets.MLP(3, 2)), torch.randn(5, 3), torch.randn(5, 2)
+        >>> to_arviz(method, x, y, dims={"y": ["gauge"]}).posterior_predictive["y"].dims
+        ('chain', 'draw', 'example', 'gauge')
+    """
+    import arviz  # slow to import
+    import xarray
+
+    if not isinstance(method, Method):
+        raise TypeError(
+            f"to_arviz takes a method such as GenUQ(net), not a {type(method).__name__}."
+        )
+    x, y = (as_examples(x, "x"), None) if y is None else as_pairs(x, y)
+    with seeded(seed, method.device):
+        chains, weights, draws, log_likelihood = _draw(method, x, y, num_samples, posterior)
+    if y is not None:
+        method.check_target(draws.shape[1:], y)
+    axes = _axes({"x": x.ndim - 1, "y": draws.ndim - 2}, dims or {})
+
+    def sampled(values: Tensor, names: Sequence[str]) -> Any:
+        return (*_SAMPLE_DIMS, *names), _host(values).reshape(chains, -1, *values.shape[1:])
+
+    groups = {
+        "posterior": {
+            name: sampled(values, [f"{name}_dim_{axis}" for axis in range(values.ndim - 1)])
+            for name, values in weights.items()
+        },
+        "posterior_predictive": {"y": sampled(draws, axes["y"])},
+        "constant_data": {"x": (axes["x"], _host(x).copy())},
+    }
+    attrs: dict[str, dict[str, Any]] = {
+        "posterior": {
+            "bayesian": "yes" if isinstance(method, MeanField) else "no",
+            "description": method.weight_law,
+            "method": type(method).__name__,
+        }
+    }
+    if y is not None:
+        groups["observed_data"] = {"y": (axes["y"], _host(y).copy())}
+    if log_likelihood is not None:
+        groups["log_likelihood"] = {"y": sampled(log_likelihood, ["example"])}
+        attrs["log_likelihood"] = {"log_score": log_score_of(log_likelihood).mean().item()}
+    datasets = {
+        name: xarray.Dataset(group, attrs=attrs.get(name)) for name, group in groups.items()
+    }
+    tree = xarray.DataTree.from_dict(_labelled(datasets, coords or {}))
+    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+
+
+def _draw(
+    method: Method, x: Tensor, y: Tensor | None, count: int, posterior: Any
+) -> tuple[int, dict[str, Tensor], Tensor, Tensor | None]:
+    """The number of chains, then the weights, outputs and log-likelihoods, draws first."""
+    if count < 1:
+        raise ValueError(f"num_samples must be at least 1, but is {count}.")
+    chains, sites = 1, {}
+    if isinstance(method, MeanField):
+        sites = method.sample_posterior(x, count if posterior is None else 1)
+        if posterior is not None:
+            chains, sites = _chains(posterior, sites["weights"])
+        weights, draws = method.name_weights(sites["weights"]), method.sample_given(x, sites)
+    elif posterior is not None:
+        raise TypeError(f"posterior= needs a MeanField. {type(method).__name__} has no posterior.")
+    else:
+        draws = method.sample(x, count)
+        weights = method.sample_weights(count)
+    if y is None or not isinstance(method, LikelihoodMethod):
+        return chains, weights, draws, None
+    return chains, weights, draws, method.log_likelihood(x, y, sites).expand(len(draws), -1)
+
+
+def _chains(posterior: MCMC | Mapping[str, Array], like: Tensor) -> tuple[int, dict[str, Tensor]]:
+    samples = (
+        posterior.get_samples(group_by_chain=True) if isinstance(posterior, MCMC) else posterior
+    )
+    weights = as_tensor(samples.get("weights", ()), "posterior['weights']")
+    if weights.ndim != 3 or weights.shape[2] != like.shape[1]:
+        raise ValueError(
+            f"posterior['weights'] must be (chains, draws, {like.shape[1]}), not "
+            f"{tuple(weights.shape)}. Give the MCMC object that ran on this method's model."
+        )
+    return len(weights), {"weights": weights.flatten(0, 1).to(like)}
+
+
+def _axes(ranks: dict[str, int], dims: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    reserved = {*ranks, *_SAMPLE_DIMS, "example"}
+    for name, given in dims.items():
+        if isinstance(given, str) or len(given) != ranks.get(name) or reserved & set(given):
+            raise ValueError(
+                f"dims[{name!r}] is {given!r}. List {ranks['x']} name(s) for 'x' and {ranks['y']} "
+                f"for 'y', other than {sorted(reserved)}, which are taken."
+            )
+    return {
+        name: ["example", *dims.get(name, (f"{name}_dim_{axis}" for axis in range(rank)))]
+        for name, rank in ranks.items()
+    }
+
+
+def _labelled(datasets: dict[str, Any], coords: Mapping[str, Any]) -> dict[str, Any]:
+    """Give every axis its labels, or else its indices."""
+    if unknown := set(coords) - {axis for data in datasets.values() for axis in data.sizes}:
+        raise ValueError(
+            f"coords has {sorted(unknown)}, which no axis is called. Name them in dims."
+        )
+    labels = {axis: _host(v) if isinstance(v, Tensor) else v for axis, v in coords.items()}
+    return {
+        name: data.assign_coords({a: labels.get(a, np.arange(n)) for a, n in data.sizes.items()})
+        for name, data in datasets.items()
+    }
+
+
+def _host(values: Tensor) -> Any:
+    """A NumPy array. A value that is repeated for every draw is stored once."""
+    if values.ndim and len(values) > 1 and values.stride(0) == 0:
+        return np.broadcast_to(values[0].numpy(force=True).copy(), values.shape)
+    return values.numpy(force=True)

@@ -1,0 +1,186 @@
+"""Matplotlib plots. Each draws on ``ax``, or else on a new figure, and returns the axes."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ..arrays import Array, as_tensor
+from ..methods import Prediction
+from ..training import History
+from . import calibration as measures
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["band", "calibration", "curves", "marginal", "pair", "rank_histogram", "training"]
+
+
+def band(
+    draws: Array,
+    truth: Array | None = None,
+    *,
+    grid: Array | None = None,
+    level: float = 0.95,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The mean and the central interval of one example's ``(draws, points)``.
+
+    ``truth`` is one curve, ``(points,)``, or draws of the true law, whose own interval is outlined.
+    """
+    values = _array(draws, "draws", "(draws, points)")
+    ax, at = _axes(ax), _grid(grid, values)
+    prediction = Prediction.from_draws(as_tensor(values, "draws"))
+    lower, upper = prediction.interval(level)
+    (line,) = ax.plot(at, prediction.mean, label="mean")
+    ax.fill_between(
+        at,
+        lower,
+        upper,
+        color=line.get_color(),
+        alpha=0.3,
+        linewidth=0,
+        label=f"{100 * level:g}% interval",
+    )
+    if truth is not None:
+        true = _truth(truth)
+        if len(true) > 1:
+            true = torch.stack(
+                Prediction.from_draws(as_tensor(true, "truth")).interval(level)
+            ).numpy()
+        label = "truth" if len(true) == 1 else "true interval"
+        ax.plot(at, true.T, color="black", linewidth=0.8, linestyle="--")[0].set_label(label)
+    ax.legend()
+    return ax
+
+
+def curves(
+    draws: Array,
+    truth: Array | None = None,
+    *,
+    grid: Array | None = None,
+    count: int = 20,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The first ``count`` of one example's ``(draws, points)``, over as many of ``truth``."""
+    values = _array(draws, "draws", "(draws, points)")
+    ax, at = _axes(ax), _grid(grid, values)
+    if truth is not None:
+        ax.plot(at, _truth(truth)[:count].T, color="black", linewidth=0.5)[0].set_label("truth")
+    ax.plot(at, values[:count].T, color="C0", linewidth=0.5, alpha=0.8)[0].set_label("draws")
+    ax.legend()
+    return ax
+
+
+def marginal(draws: Mapping[str, Array], *, bins: int = 40, ax: "Axes | None" = None) -> "Axes":
+    """Histograms of one point's ``(draws,)`` from each named source, on shared bins."""
+    samples = {name: _array(values, name, "(draws,)") for name, values in draws.items()}
+    edges = np.histogram_bin_edges(np.concatenate(list(samples.values())), bins)
+    ax = _axes(ax)
+    for name, values in samples.items():
+        ax.hist(values, edges.tolist(), density=True, alpha=0.5, label=name)
+    ax.set_ylabel("density")
+    ax.legend()
+    return ax
+
+
+def pair(
+    draws: Mapping[str, Array], first: int, second: int, *, ax: "Axes | None" = None
+) -> "Axes":
+    """The values at two points against each other, for each named ``(draws, points)``."""
+    samples = {name: _array(values, name, "(draws, points)") for name, values in draws.items()}
+    ax = _axes(ax)
+    for layer, (name, values) in enumerate(samples.items()):
+        ax.scatter(
+            values[:, first],
+            values[:, second],
+            s=5,
+            alpha=0.5,
+            linewidths=0,
+            label=name,
+            zorder=2 - layer / len(samples),
+        )
+    ax.set(xlabel=f"point {first}", ylabel=f"point {second}")
+    ax.legend(markerscale=3)
+    return ax
+
+
+def calibration(
+    draws: Mapping[str, Array],
+    target: Array,
+    *,
+    weights: Array | None = None,
+    mask: Array | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Coverage against the intervals' level, for each named ``(draws, examples, *points)``."""
+    levels = [step / 20 for step in range(1, 20)] + [0.99]
+    ax = _axes(ax)
+    ax.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle="--")
+    for name, values in draws.items():
+        errors, shares = measures.weighted_errors(values, target, weights, mask)
+        summary = Prediction.from_draws(errors)
+        covered = [measures.covered_share(summary, shares, level).item() for level in levels]
+        ax.plot(levels, covered, label=name)
+    ax.set(xlabel="level", ylabel="coverage")
+    ax.legend()
+    return ax
+
+
+def rank_histogram(
+    draws: Array,
+    target: Array,
+    bins: int = 10,
+    *,
+    weights: Array | None = None,
+    mask: Array | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """``gq.diagnostics.rank_histogram`` as bars, under the line that calibrated draws follow."""
+    shares = measures.rank_histogram(draws, target, bins, weights=weights, mask=mask)
+    ax = _axes(ax)
+    ax.stairs(shares.tolist(), np.linspace(0, 1, bins + 1), fill=True, alpha=0.6)
+    ax.axhline(1 / bins, color="black", linewidth=0.8, linestyle="--")
+    ax.set(xlabel="rank of the target among the draws", ylabel="share")
+    return ax
+
+
+def training(history: History, *, ax: "Axes | None" = None) -> "Axes":
+    """The losses that :func:`fit` recorded, and the epoch whose weights it kept."""
+    ax = _axes(ax)
+    for name, values in (("training", history.train), ("validation", history.validation)):
+        if values:
+            ax.plot(range(1, len(values) + 1), values, label=name)
+    ax.axvline(history.best_epoch, color="black", linewidth=0.8, linestyle="--", label="kept")
+    ax.set(xlabel="epoch", ylabel="loss per example")
+    ax.legend()
+    return ax
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # importing it chooses a back end
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _array(values: Array, name: str, layout: str) -> Any:
+    array = as_tensor(values, name).detach().cpu().double().numpy()
+    if array.ndim != len(layout.strip("(,)").split(",")):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but this plot takes {layout}. Pick one example, "
+            "as in draws[:, 0]."
+        )
+    return array
+
+
+def _truth(truth: Array) -> Any:
+    return _array(torch.atleast_2d(as_tensor(truth, "truth")), "truth", "(draws, points)")
+
+
+def _grid(grid: Array | None, values: Any) -> Any:
+    if isinstance(grid, torch.Tensor):
+        return grid.numpy(force=True)
+    return np.arange(values.shape[1]) if grid is None else np.asarray(grid)

@@ -1,0 +1,64 @@
+"""Checking draws against their target, mask and weights."""
+
+import torch
+from torch import Tensor
+
+from .arrays import Array, as_tensor, check_finite
+
+
+def check_count(draws: Tensor, name: str) -> None:
+    """Refuse fewer than two draws."""
+    if draws.ndim == 0 or len(draws) < 2:
+        raise ValueError(
+            f"An unbiased score needs at least 2 draws along the first axis of {name}, "
+            f"which has shape {tuple(draws.shape)}."
+        )
+
+
+def checked_draws(
+    draws: Array, target: Array, mask: Array | None, examples: bool = True
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """All three as tensors on the device of the draws, finite wherever the mask keeps a point."""
+    draws = as_tensor(draws, "draws")
+    target = as_tensor(target, "target").to(draws.device)
+    check_count(draws, "draws")
+    if draws.shape[1:] != target.shape or (examples and target.ndim == 0):
+        raise ValueError(
+            f"draws of shape {tuple(draws.shape)} do not match a target of shape "
+            f"{tuple(target.shape)}. Give (draws, examples, *points) and (examples, *points)."
+        )
+    if not draws.is_floating_point() and not draws.is_complex():
+        draws = draws.double()
+    target = target.to(torch.promote_types(target.dtype, torch.float32))
+    keep = None if mask is None else like_target(mask, "mask", target)
+    if keep is not None and keep.dtype != torch.bool:
+        raise TypeError(f"mask must be boolean (true keeps a point), but is {keep.dtype}.")
+    for name, values in (("draws", draws), ("target", target)):
+        check_finite(values if keep is None else values.where(keep, 0), name)
+    return draws, target, keep
+
+
+def like_target(values: Array, name: str, target: Tensor) -> Tensor:
+    """``values`` broadcast to the target."""
+    tensor = as_tensor(values, name).to(target.device)
+    try:
+        return tensor.expand(target.shape)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} of shape {tuple(tensor.shape)} cannot be broadcast to the target's shape "
+            f"{tuple(target.shape)}. Give one value per point."
+        ) from None
+
+
+def point_weights(weights: Array, target: Tensor) -> Tensor:
+    """Checked quadrature weights, broadcast to the target."""
+    tensor = as_tensor(weights, "weights").to(torch.promote_types(target.real.dtype, torch.float32))
+    if not (tensor.isfinite() & (tensor >= 0)).all():
+        raise ValueError("Quadrature weights must be finite and not negative.")
+    return like_target(tensor, "weights", target)
+
+
+def check_level(level: float) -> None:
+    """Refuse an interval's level that is not a probability."""
+    if not 0 < level < 1:
+        raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level}.")
