@@ -56,7 +56,12 @@ def energy_score(
     for start in range(0, max(1, len(target)), step):
         rows = slice(start, start + step)
         errors = _errors(draws[:, rows], target[rows], None if keep is None else keep[rows])
-        scores.append(score_errors(errors if root is None else errors * root[rows], beta))
+        errors = errors if root is None else errors * root[rows]
+        # A small exponent magnifies the rounding of near ties.
+        precise = (
+            errors.to(torch.promote_types(errors.dtype, torch.float64)) if beta < 1 else errors
+        )
+        scores.append(score_errors(precise, beta).to(errors.real.dtype))
     return torch.cat(scores)
 
 
@@ -206,13 +211,11 @@ def score_errors(errors: Tensor, beta: float) -> Tensor:
     count = points.shape[1]
     if beta == 1 and points.shape[2] == 1:
         return _sorted_crps(points[..., 0])
-    if beta < 1:  # a small exponent magnifies the rounding of near ties
-        points = points.double()
     squares = points.square().sum(-1)
     miss = _power(squares, squares == 0, beta).mean(-1)
     centred = points - points.detach().mean(1, keepdim=True)
     spread = _summed_distances(centred, centred, beta) / (count * (count - 1))
-    return (miss - spread / 2).to(torch.promote_types(errors.real.dtype, torch.float32))
+    return miss - spread / 2
 
 
 def _by_example(draws: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def train(model, guide, *data, steps=300, vectorize=True):
 @pytest.mark.parametrize("vectorize", [False, True])
 def test_the_law_of_a_simulators_parameter_is_recovered(vectorize):
     guide = gq.HyperGuide(growth)
-    train(growth, guide, *growth_data(), vectorize=vectorize)
+    train(growth, guide, *growth_data(), steps=700, vectorize=vectorize)
     rates = guide(torch.ones(5000))["rate"]
     levels = torch.tensor([0.1, 0.3, 0.5, 0.7, 0.9])
     torch.testing.assert_close(rates.quantile(levels), 1 + 2 * levels, atol=0.12, rtol=0)

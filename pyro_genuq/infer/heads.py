@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from pyro.ops.provenance import extract_provenance, track_provenance
+from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch import Tensor, nn, vmap
 
-from .offsets import call_with_offsets, find_slots
+from .offsets import call_with_offsets, find_slots, offset_weights
 from .probing import take
 from .routes import attempt, looped
 
@@ -29,7 +29,8 @@ class HeadRunner:
         """Map offsets ``(draws, heads, _)`` and ``(draws, _)`` to ``(draws, heads, *output)``."""
         if len(x) == 1:  # a batch of one breaks BatchNorm and squeeze()
             return self(torch.cat([x, x]), heads, body)[:, :, :1]
-        (heads, body), sources = extract_provenance((heads, body))  # as in OffsetRunner
+        sources = get_provenance(heads) | get_provenance(body)  # as in OffsetRunner
+        heads, body = detach_provenance(heads), detach_provenance(body)
         mode = (len(body) > 1, torch.is_grad_enabled(), *(m.training for m in self.net.modules()))
         if mode not in self._vectorizes:
             self._vectorizes[mode] = self._can_vectorize(take(x, 2), heads[:2], body[:2])
@@ -51,10 +52,10 @@ class HeadRunner:
 
         def draw(offsets: Tensor) -> Tensor:
             own_body, own_heads = offsets.split([body.shape[1], heads[0].numel()])
+            bases = offset_weights(self.net, self.body, own_body, {})
 
             def head(own: Tensor) -> Tensor:
-                changes = (self.body, own_body), (self.heads, own)
-                return call_with_offsets(self.net, x.clone(), *changes, linear=vectorized)
+                return call_with_offsets(self.net, self.heads, own, x.clone(), vectorized, bases)
 
             return mapped(head, own_heads.reshape(heads.shape[1:]))
 

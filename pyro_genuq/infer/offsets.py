@@ -90,17 +90,33 @@ def is_sparse(module: nn.Module, slot: Slot) -> bool:
     )
 
 
+def offset_weights(
+    module: nn.Module, slots: list[Slot], offsets: Tensor, bases: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The slots' parameters by name, or their stand-ins in ``bases``, with offsets added."""
+    weights = dict(bases)
+    for slot in slots:
+        base = bases.get(slot.names[0], getattr(*_owner(module, slot.names[0])))
+        weights |= dict.fromkeys(slot.names, slot.added(base, offsets))
+    return weights
+
+
 def call_with_offsets(
-    module: nn.Module, x: Tensor, *changes: tuple[list[Slot], Tensor], linear: bool = False
+    module: nn.Module,
+    slots: list[Slot],
+    offsets: Tensor,
+    x: Tensor,
+    linear: bool = False,
+    bases: dict[str, Tensor] | None = None,
 ) -> Tensor:
-    """``module(x)`` under the sum of ``changes``, each some slots and their vector of offsets.
+    """``module(x)`` under one vector of offsets, on its parameters or their stand-ins in ``bases``.
 
     With ``linear``, linear layers take forms that suit ``vmap``. Those miss a few generated entries
     of a matrix that the network reads without calling its layer.
     """
-    weights: dict[str, Tensor] = {}
+    whole = []
     with ExitStack() as stack:
-        for slot, offsets in ((slot, offsets) for slots, offsets in changes for slot in slots):
+        for slot in slots:
             layer, local = _owner(module, slot.names[0])
             if linear and slot.entries is not None and is_sparse(module, slot):
                 forward = partial(sparse_forward, layer, slot.entries, offsets[slot.span])
@@ -108,8 +124,8 @@ def call_with_offsets(
                 continue
             if linear and _is_plain_matrix(layer, local):
                 stack.enter_context(replaced_forward(layer, partial(dense_forward, layer)))
-            base = weights.get(slot.names[0], getattr(layer, local))
-            weights |= dict.fromkeys(slot.names, slot.added(base, offsets))
+            whole.append(slot)
+        weights = offset_weights(module, whole, offsets, bases or {})
         return functional_call(module, weights, (x,), tie_weights=False)
 
 

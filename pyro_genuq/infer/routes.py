@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
-from pyro.ops.provenance import extract_provenance, track_provenance
+from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch import Tensor, nn, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -48,8 +48,7 @@ class OffsetRunner:
         if route == self._one_by_one and (not independent or offsets.stride(1) == 0):
             route = self._shared_by_batch
         # vmap drops the marks by which render_model follows a site's value.
-        offsets, sources = extract_provenance(offsets)
-        return track_provenance(route(x, offsets), sources)
+        return track_provenance(route(x, detach_provenance(offsets)), get_provenance(offsets))
 
     def route(self, x: Tensor) -> Route:
         """The fastest route that is right in the present training and autograd modes."""
@@ -101,7 +100,7 @@ class OffsetRunner:
 
         def one(example: Tensor, own: Tensor) -> Tensor:
             return call_with_offsets(
-                self.net, example[None].clone(), (self.slots, own), linear=linear
+                self.net, self.slots, own, example[None].clone(), linear=linear
             )[0]
 
         draws = vmap(one, in_dims=(None, 0), randomness="same")
@@ -125,7 +124,7 @@ class OffsetRunner:
 
     def _layer_forward(self, layer: nn.Module, offsets: Tensor, given: Tensor) -> Tensor:
         def one(example: Tensor, own: Tensor) -> Tensor:
-            return call_with_offsets(layer, example, (self.layers[layer], own), linear=True)
+            return call_with_offsets(layer, self.layers[layer], own, example, linear=True)
 
         axis = self.axes[layer]
         if axis is None:
@@ -139,7 +138,7 @@ class OffsetRunner:
         """One call a draw, under the first example's offsets."""
         return looped(
             self.net,
-            lambda own: call_with_offsets(self.net, x.clone(), (self.slots, own[0])),
+            lambda own: call_with_offsets(self.net, self.slots, own[0], x.clone()),
             offsets,
         )
 

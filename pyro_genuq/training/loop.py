@@ -51,7 +51,8 @@ def fit(
         y: Targets, examples first.
         validation: A pair ``(x, y)``, a ``DataLoader``, or the share of the examples to hold out
             at random, by default 0.15. With 0, the last weights are kept.
-        epochs: The most passes over the data. By default, about 4,000 steps' worth.
+        epochs: The most passes over the data. By default, about 3,400 steps' worth, and
+            more for large data.
         batch_size: By default 64, and less for small data.
         learning_rate: The peak rate. By default the schedule's own.
         schedule: ``"auto"`` is SOAP with a linear decay, weight averaging and early stopping.
