@@ -24,6 +24,7 @@ from .schedules import SCHEDULES, Schedule
 from .weights import Average, Snapshot
 
 _BLOW_UP = 30  # times the starting loss
+_TIE = 0.005  # of the best score, or of the gain over the starting weights if that is less
 
 
 def fit(
@@ -43,7 +44,8 @@ def fit(
 
     It minimises ``method.loss`` over ``method.model`` and ``method.guide``, as ``SVI`` would. The
     first fit also normalises the method on the training examples; later fits keep those units. If
-    training diverges or is interrupted, the best weights so far are kept.
+    training diverges or is interrupted, the best weights so far are kept. Under the default
+    schedule, validation scores within 0.5% of the best count as ties, and the latest one wins.
 
     Args:
         method: For example a :class:`GenUQ`.
@@ -51,7 +53,7 @@ def fit(
         y: Targets, examples first.
         validation: A pair ``(x, y)``, a ``DataLoader``, or the share of the examples to hold out
             at random, by default 0.15. With 0, the last weights are kept.
-        epochs: The most passes over the data. By default, about 3,400 steps' worth, and
+        epochs: The most passes over the data. By default, about 3,600 steps' worth, and
             more for large data.
         batch_size: By default 64, and less for small data.
         learning_rate: The peak rate. By default the schedule's own.
@@ -122,7 +124,7 @@ class _Trainer:
                 "The network's output is NaN or infinite before any training. It is given "
                 "normalised inputs, which can be negative: check it on those."
             )
-        self.best_score = math.inf if held is None else self._score(held)
+        self.best_score = self.first_score = math.inf if held is None else self._score(held)
         self.limit = _BLOW_UP * max(1, abs(first))
         self.best = Snapshot(method)
 
@@ -194,9 +196,18 @@ class _Trainer:
             history.validation.append(score)
         if not (history.train[-1] < self.limit and self.best.live_is_finite()):
             history.diverged = True
-        elif score <= self.best_score:
-            self.best_score, history.best_epoch = score, len(history.train)
+        elif score <= self.best_score + self._tie():
+            self.best_score, history.best_epoch = min(score, self.best_score), len(history.train)
             self.best.take()
+
+    def _tie(self) -> float:
+        """A gap in validation score that is too small to tell apart from chance.
+
+        Within it the later weights are the better bet, since they have had a lower learning rate.
+        """
+        if self.held is None or not self.schedule.adaptive:
+            return 0.0
+        return _TIE * min(abs(self.best_score), self.first_score - self.best_score)
 
     def _overfits(self, first: int) -> bool:
         """Whether the validation score has been rising for longer than it fell since ``first``.

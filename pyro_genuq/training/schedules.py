@@ -47,7 +47,7 @@ def _soap(parameters: list[nn.Parameter]) -> list[Optimizer]:
 
 
 def _auto_epochs(steps_per_epoch: int) -> int:
-    steps = 3400 * math.sqrt(max(1, steps_per_epoch / 32))
+    steps = 3600 * math.sqrt(max(1, steps_per_epoch / 32))
     return math.ceil(steps / steps_per_epoch)
 
 

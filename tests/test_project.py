@@ -1,0 +1,101 @@
+"""The docs' code, the experiments and the import, as a user meets them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from matplotlib import pyplot
+
+from experiments import elu, operators, real_data, sensitivity, study
+from experiments.runs import METHODS
+from models import advection, periodic
+from models import elu as elu_model
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in p.read_text("utf-8")
+]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning:arviz")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), names)
+    pyplot.close("all")
+    assert "gq" in names
+
+
+def test_importing_changes_no_global_state_and_leaves_slow_libraries_out():
+    code = """
+import sys, pyro, torch
+def state():
+    return torch.get_rng_state().tolist(), torch.get_default_dtype(), pyro.settings.get()
+before = state()
+import pyro_genuq
+print(state() == before, {"arviz", "matplotlib", "pandas", "zuko"} & set(sys.modules))
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert result.stdout.strip() == "True set()"
+
+
+def test_the_inputs_have_the_stated_covariance():
+    u = periodic.inputs(20000)
+    expected = torch.exp(4 * (torch.cos(periodic.GRID) - 1))
+    torch.testing.assert_close((u[:, :1] * u).mean(0), expected, atol=0.03, rtol=0)
+
+
+def test_the_operators_match_closed_forms():
+    x = periodic.GRID
+    v = elu_model.operator((x.sin() - 3).expand(5000, -1))  # below the kink: exp(u + a) u'
+    expected = (np.e - 1) * (x.sin() - 3).exp() * x.cos()
+    torch.testing.assert_close(v.mean(0), expected, atol=2e-3, rtol=0)
+    distances = -advection.operator(x.sin().expand(5000, -1))[:, 0].asin()
+    assert (distances < 0).float().mean().item() == pytest.approx(0.35, abs=0.02)
+    assert distances.abs().mean().item() == pytest.approx(0.4, abs=0.01)
+
+
+@pytest.fixture
+def briefly(tmp_path, monkeypatch):
+    for name, value in {"PAIRS": 40, "INPUTS": 2, "DRAWS": 16}.items():
+        monkeypatch.setattr(study, name, value)
+    return ["--out", str(tmp_path), "--epochs", "1"]
+
+
+def test_the_elu_experiment_writes_every_method(briefly, tmp_path):
+    elu.main(briefly)
+    metrics, draws = (
+        json.loads((tmp_path / "metrics.json").read_text()),
+        np.load(tmp_path / "draws.npz"),
+    )
+    with draws:
+        assert all(draws[name].shape == draws["truth"].shape == (16, 2, 128) for name in METHODS)
+    assert all(metrics[name]["red"] > metrics["best_gaussian"]["red"] for name in METHODS)
+    assert len(list(tmp_path.glob("figure_*.png"))) == 3
+
+
+def test_the_other_experiments_write_their_metrics(briefly, tmp_path, monkeypatch):
+    def metrics(folder=""):
+        return json.loads((tmp_path / folder / "metrics.json").read_text())
+
+    operators.main(briefly)
+    assert metrics("advection")["genuq"]["red"] > 0 < metrics("diffusion")["genuq"]["red"]
+    np.savez(tmp_path / real_data.FILE, u=torch.rand(30, 4, 3), v=torch.rand(30, 4))
+    real_data.main([*briefly, "--data", str(tmp_path)])
+    assert 0 < metrics()["genuq"]["crps"] < 1
+    monkeypatch.setattr(sensitivity, "WEIGHT_SHARES", (0.001,))
+    monkeypatch.setattr(sensitivity, "DRAWS", 16)
+    sensitivity.main(briefly)
+    assert len(metrics()["seeds"]["0"]) == 4
