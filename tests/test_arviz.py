@@ -52,11 +52,10 @@ def test_loo_matches_exact_leave_one_out_for_nuts_and_the_guide(az):
     precision = ((u**2).sum() - u**2) / 0.25 + 1 / prior
     slope = ((u * v).sum() - u * v) / 0.25 / precision
     exact = stats.norm.logpdf(v, slope * u, (0.25 + u**2 / precision).sqrt()).sum()
-    table = az.compare(fits)
-    column = "elpd_loo" if "elpd_loo" in table else "elpd"
-    assert table[column].astype(float).to_dict() == pytest.approx(
-        {"vi": exact, "nuts": exact}, abs=0.5
-    )
+    assert set(az.compare(fits).index) == set(fits)
+    for data in fits.values():
+        loo = az.loo(data)
+        assert (loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo) == pytest.approx(exact, abs=0.5)
 
 
 def test_chains_keep_their_places_and_draws_follow_their_weights():

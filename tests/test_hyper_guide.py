@@ -15,10 +15,10 @@ TIMES = torch.linspace(0.2, 1, 5)
 
 
 def simulate(start, rate):
-    """Logistic growth by Euler steps."""
+    """Ricker's model of growth."""
     states = [start + 0 * rate]
     for _ in TIMES:
-        states.append(states[-1] + 0.2 * rate * states[-1] * (1 - states[-1]))
+        states.append(states[-1] * torch.exp(0.2 * rate * (1 - states[-1])))
     return torch.stack(states[1:], -1)
 
 

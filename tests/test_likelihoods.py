@@ -105,7 +105,7 @@ def test_a_covariance_that_depends_on_the_input_is_recovered():
     x, z = 2 * torch.rand(4000, 1) - 1, torch.randn(4000, 2)
     y = torch.cat([z[:, :1], 0.9 * x * z[:, :1] + 0.4 * z[:, 1:]], 1)
     method = gq.FullCovariance(gq.nets.MLP(1, 2, hidden=(16,)))
-    gq.fit(method, x, y, epochs=15, seed=0)
+    gq.fit(method, x, y, epochs=40, seed=0)
     for value in (-0.7, 0.7):
         expected = torch.tensor([[1, 0.9 * value], [0.9 * value, 0.81 * value**2 + 0.16]])
         found = method.sample([[value]], 20000, seed=0)[:, 0].T.cov()
