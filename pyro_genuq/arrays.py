@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -39,6 +40,12 @@ def check_finite(values: Tensor, name: str) -> None:
                 f"{name} has {int(bad.sum())} {kind} values, the first at index {first}. "
                 "Drop those examples or fill the values in."
             )
+
+
+def check_whole(value: int, name: str, least: int = 1) -> None:
+    """Raise unless ``value`` is a whole number of at least ``least``."""
+    if not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}.")
 
 
 def as_examples(values: Array, name: str) -> Tensor:

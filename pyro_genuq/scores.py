@@ -57,10 +57,8 @@ def energy_score(
         rows = slice(start, start + step)
         errors = _errors(draws[:, rows], target[rows], None if keep is None else keep[rows])
         errors = errors if root is None else errors * root[rows]
-        # A small exponent magnifies the rounding of near ties.
-        precise = (
-            errors.to(torch.promote_types(errors.dtype, torch.float64)) if beta < 1 else errors
-        )
+        # In float32, squares overflow in extreme units and a small exponent magnifies near ties.
+        precise = errors.to(torch.promote_types(errors.dtype, torch.float64))
         scores.append(score_errors(precise, beta).to(errors.real.dtype))
     return torch.cat(scores)
 

@@ -72,3 +72,10 @@ def test_draws_do_not_leak_into_each_other_in_training(name):
         trace = poutine.trace(poutine.condition(method.model, given)).get_trace(x, y)
         outputs.append(trace.nodes["y"]["fn"].v[0])
     torch.testing.assert_close(*outputs)
+
+
+def test_an_unbounded_network_gets_centred_targets(name):
+    net, x, y = problem(name)
+    method = gq.GenUQ(net)
+    method.normalize(x, y + 5)
+    assert method.outputs.encode(y + 5).mean().abs() < 1e-5

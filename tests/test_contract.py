@@ -194,3 +194,21 @@ def test_it_runs_on_a_gpu(kind, tmp_path):
     assert gq.to_arviz(method, x, y, num_samples=5).observed_data["y"].shape == y.shape
     gq.save(method, tmp_path / "model")
     assert torch.equal(gq.load(tmp_path / "model").cuda().sample(x, 50, seed=0), draws)
+
+
+def test_a_first_call_in_inference_mode_does_no_harm(kind):
+    method, (x, y) = small(kind), data()
+    with torch.inference_mode():
+        assert has_spread(method.sample(x, 200), kind)
+    assert not gq.fit(method, x, y, epochs=1).diverged
+
+
+@pytest.mark.parametrize("unit", [1e-22, 1e20])
+def test_extreme_units_only_scale_the_results(kind, unit):
+    tables, method, (x, y) = [], small(kind), data()
+    for scale, each in ((1, method), (unit, copy.deepcopy(method))):
+        gq.fit(each, x, scale * y, validation=0, epochs=1, learning_rate=1e-6, seed=0)
+        row = gq.compare({"it": each}, x, scale * y, num_samples=40, seed=0).loc["it"]
+        std = each.predict(x, 40, seed=0).std.mean().item()
+        tables.append([value / scale for value in (row.energy_score, row.rmse, std)])
+    assert tables[0] == pytest.approx(tables[1], rel=0.01)

@@ -57,7 +57,7 @@ def test_ties_leave_the_rank_histogram_flat():
 def test_weights_repeat_points_and_a_mask_removes_them(measure, counts, seed):
     torch.manual_seed(seed)
     counts = torch.tensor(counts)
-    draws, y = torch.randn(30, 9, len(counts)).double(), 2 * torch.randn(9, len(counts)).double()
+    draws, y = torch.randn(40, 9, len(counts)).double(), 2 * torch.randn(9, len(counts)).double()
     expected = measure(draws.repeat_interleave(counts, -1), y.repeat_interleave(counts, -1))
     keep = counts > 0
     torch.testing.assert_close(measure(draws, y, weights=counts), expected)
@@ -88,5 +88,7 @@ def test_bad_input_is_named():
         diagnostics.coverage(draws, draws[0], mask=False)
     with pytest.raises(ValueError, match="probability"):
         diagnostics.coverage(draws, draws[0], 95)
+    with pytest.warns(UserWarning, match="covers only 67%"):
+        diagnostics.coverage(draws, draws[0])
     with pytest.raises(ValueError, match="at least 2 chain"):
         diagnostics.rhat(draws[:1])

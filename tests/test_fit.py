@@ -148,3 +148,24 @@ def test_bad_data_are_named(interface, spoil, message):
         else:
             SVI(method.model, method.guide, Adam({}), method.loss).step(*pairs)
     assert not method.outputs.fitted
+
+
+@pytest.mark.parametrize(
+    ("ending", "shift", "bounds"),
+    [
+        (nn.Softplus(), 0.25, (0, torch.inf)),
+        (nn.Sigmoid(), 0.25, (0, 1)),
+        (nn.LogSigmoid(), -0.75, (-torch.inf, 0)),
+        (nn.Softplus(), -5, None),
+        (nn.Tanh(), 100, None),
+    ],
+)
+def test_a_network_with_a_bounded_output_reaches_its_targets(ending, shift, bounds):
+    x = torch.rand(600, 1)
+    method = gq.GenUQ(nn.Sequential(gq.nets.MLP(1, 1, hidden=(16,)), ending), num_particles=4)
+    gq.fit(method, x, shift + x / 2 + 0.03 * torch.randn_like(x), epochs=50, seed=0)
+    at = torch.tensor([[0.1], [0.5], [0.9]])
+    torch.testing.assert_close(method.predict(at).mean, shift + at / 2, atol=0.025, rtol=0)
+    if bounds:
+        far = method.sample([[-50.0], [50.0]])
+        assert bounds[0] <= far.min() and far.max() <= bounds[1]

@@ -36,7 +36,7 @@ def assert_mean_field_optimum(method, mean, precision):
 
 def test_fit_on_minibatches_finds_the_mean_field_optimum():
     (x, y), method = linear_problem(), linear_method()
-    gq.fit(method, x, y, validation=0, batch_size=12, seed=0)
+    gq.fit(method, x, y, validation=linear_problem(), batch_size=12, seed=0)
     scale = y.std(correction=0)
     x, y = (x - x.mean(0)) / x.std(0, correction=0), (y - y.mean()) / scale
     assert_mean_field_optimum(method, *conjugate(x, y, NOISE / scale))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from networks import Custom
 from pyro import poutine
 from torch import nn
 
@@ -53,3 +54,31 @@ def test_the_deterministic_loss_is_the_squared_error():
 def test_bad_settings_are_named(kind, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         kind(nn.Linear(3, 2), **settings)
+
+
+@pytest.mark.parametrize("kind", [gq.Dropout, gq.NoiseInput])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.body(x.reshape(-1, 1)).reshape(-1, 6),
+        lambda m, x: m.body(x.T.reshape(-1, 1)).reshape(6, -1).T,
+    ],
+)
+def test_an_examples_points_share_its_noise_however_the_batch_is_folded(kind, forward):
+    method = kind(Custom(forward, body=gq.nets.MLP(1, 1, hidden=(32,))))
+    method.sample(torch.randn(8, 6), 1)
+    draws = method.sample(torch.ones(4, 6), 50)
+    torch.testing.assert_close(draws, draws[..., :1].expand_as(draws))
+    assert draws.std(1).mean() > 0.5 * draws.std()
+
+
+def test_dropout_in_a_trunk_does_not_stand_in_for_masks():
+    trunk = nn.Sequential(nn.Linear(1, 8), nn.Dropout(0.5))
+    parts = {"branch": gq.nets.MLP(3, 8), "trunk": trunk}
+    net, x = (
+        Custom(lambda m, x: m.branch(x) @ m.trunk(torch.ones(2, 1)).T, **parts),
+        torch.randn(4, 3),
+    )
+    draws = gq.Dropout(net).sample(x, 50)
+    assert (draws.std(0) > 0).all()
+    torch.testing.assert_close(draws[..., 0], draws[..., 1])

@@ -4,10 +4,12 @@
 and the boolean ``mask`` broadcast to the target. Points where the mask is false may hold NaN.
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 
-from ..arrays import Array, as_tensor
+from ..arrays import Array, as_tensor, check_whole
 from ..draws import check_count, check_level, checked_draws, point_weights
 from ..methods import Prediction
 
@@ -22,7 +24,7 @@ def rmse(
         tensor(3.)
     """
     errors, shares = weighted_errors(draws, target, weights, mask)
-    return (shares * errors.mean(0).square()).sum().sqrt()
+    return (shares * errors.mean(0).double().square()).sum().sqrt().to(errors.dtype)
 
 
 def coverage(
@@ -40,6 +42,7 @@ def coverage(
         tensor(0.5000)
     """
     errors, shares = weighted_errors(draws, target, weights, mask)
+    warn_if_few(len(errors), level)
     return covered_share(Prediction.from_draws(errors), shares, level)
 
 
@@ -108,7 +111,7 @@ def rank_histogram(
         >>> rank_histogram(torch.zeros(9, 1), torch.ones(1), bins=2)
         tensor([0., 1.])
     """
-    _check_bins(bins)
+    check_whole(bins, "bins")
     errors, shares = weighted_errors(draws, target, weights, mask)
     jitter = torch.rand(shares.shape, generator=torch.Generator().manual_seed(0)).to(shares)
     ranks = (errors < 0).sum(0) + jitter * ((errors == 0).sum(0) + 1)
@@ -127,21 +130,22 @@ def spread_and_error(
     """The root-mean-square spread and error of the mean, ``(bins,)`` each.
 
     The points are sorted by their spread into bins of equal weight. For calibrated draws the two
-    agree in every bin: the spread includes the factor for a mean of finitely many draws.
+    agree in every bin: the spread includes the factor for a mean of finitely many draws. An empty
+    bin gives NaN.
 
     Example:
         >>> spread_and_error(torch.tensor([[0.0], [2.0]]), torch.tensor([4.0]))
         (tensor([1.7321]), tensor([3.]))
     """
-    _check_bins(bins)
+    check_whole(bins, "bins")
     errors, shares = weighted_errors(draws, target, weights, mask)
-    variance, bias = torch.var_mean(errors.flatten(1), 0)
-    variance, order = (variance * (1 + 1 / len(errors))).sort()
+    std, bias = (values.double() for values in torch.std_mean(errors.flatten(1), 0))
+    variance, order = (std.square() * (1 + 1 / len(errors))).sort()
     shares = shares.flatten()[order]
     index = ((shares.double().cumsum(0) - shares / 2) * bins).long().clamp_max(bins - 1)
     total = _binned(index, shares, bins)
     spread, error = (_binned(index, shares * v, bins) / total for v in (variance, bias[order] ** 2))
-    return spread.sqrt(), error.sqrt()
+    return spread.sqrt().to(errors.dtype), error.sqrt().to(errors.dtype)
 
 
 def weighted_errors(
@@ -168,11 +172,17 @@ def covered_share(errors: Prediction, shares: Tensor, level: float) -> Tensor:
     return (shares * ((lower <= 0) & (upper >= 0))).sum()
 
 
+def warn_if_few(count: int, level: float) -> None:
+    """Warn if even the whole range of so many draws holds less than ``level``."""
+    reach = (count - 1) / (count + 1)
+    if reach < level - 1e-9 and level < 1:
+        warnings.warn(
+            f"The range of {count} calibrated draws covers only {reach:.0%}, so coverage will fall "
+            f"short of {level:.0%}. Give more draws or a lower level.",
+            stacklevel=3,
+        )
+
+
 def _binned(index: Tensor, values: Tensor, bins: int) -> Tensor:
     # A running float32 sum stalls after a few million terms.
     return torch.bincount(index.flatten(), values.flatten().double(), bins).to(values.dtype)
-
-
-def _check_bins(bins: int) -> None:
-    if bins < 1:
-        raise ValueError(f"bins must be at least 1, but is {bins}.")

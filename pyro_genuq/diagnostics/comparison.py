@@ -8,11 +8,17 @@ import torch
 from torch import Tensor
 
 from .. import scores
-from ..arrays import Array, as_examples, as_tensor
+from ..arrays import Array, as_examples, as_tensor, check_whole
 from ..draws import check_level, checked_draws, point_weights
 from ..methods import LikelihoodMethod, Method, Prediction
 from ..seeding import seeded
-from .calibration import covered_share, curve_coverage, spread_and_error, weighted_errors
+from .calibration import (
+    covered_share,
+    curve_coverage,
+    spread_and_error,
+    warn_if_few,
+    weighted_errors,
+)
 
 if TYPE_CHECKING:
     import pandas
@@ -55,7 +61,7 @@ def compare(
         - ``coverage``, ``curve_coverage``: ideally ``level``.
         - ``interval_width``, and ``spread_to_error``, ideally 1.
         - ``log_score``: the negative log density per example. NaN without a likelihood, or if the
-          mask hides a point.
+          mask or the weights leave out a point.
 
     Example:
         >>> y = torch.randn(200, 3)
@@ -75,9 +81,9 @@ def compare(
         )
     _, y, keep = checked_draws(y.expand(2, *y.shape), y, mask)
     mass = point_weights(1.0 if weights is None else weights, y)
-    whole = keep is None or bool(keep.all())
     if keep is not None:
         y, mass = y.where(keep, 0), mass.where(keep, 0)
+    whole = bool((mass > 0).all())
     judged = (mass.reshape(len(y), -1).sum(1) > 0).nonzero()[:, 0].cpu()
     if not len(judged):
         raise ValueError("No point is left to judge. Check the mask and the weights.")
@@ -86,6 +92,7 @@ def compare(
         device = method.device if isinstance(method, Method) else y.device
         with seeded(seed, device):
             draw, count = _source(name, method, x, y, num_samples)
+            warn_if_few(count, level)
             parts = judged.split(max(1, _BLOCK // (count * y[0].numel())))
             found = [_judge(draw(part), y[part], mass[part], level) for part in parts]
             energies[name] = torch.cat([energy for energy, _, _ in found]).double().cpu().numpy()
@@ -109,8 +116,7 @@ def _source(
 ) -> tuple[Callable[[Tensor], Tensor], int]:
     """A function from rows to their draws, and the number of draws."""
     if isinstance(method, Method):
-        if num_samples < 2:
-            raise ValueError(f"num_samples must be at least 2, but is {num_samples}.")
+        check_whole(num_samples, "num_samples", 2)
         return lambda rows: method.sample(x[rows], num_samples), num_samples
     draws = as_tensor(method, f"methods[{name!r}], if it is not a method,")
     if draws.shape[1:] != y.shape:

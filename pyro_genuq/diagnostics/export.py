@@ -7,7 +7,7 @@ import numpy as np
 from pyro.infer import MCMC
 from torch import Tensor
 
-from ..arrays import Array, as_examples, as_pairs, as_tensor
+from ..arrays import Array, as_examples, as_pairs, as_tensor, check_whole
 from ..methods import LikelihoodMethod, MeanField, Method
 from ..methods.likelihood import log_score_of
 from ..seeding import seeded
@@ -104,8 +104,7 @@ def _draw(
     method: Method, x: Tensor, y: Tensor | None, count: int, posterior: Any
 ) -> tuple[int, dict[str, Tensor], Tensor, Tensor | None]:
     """The number of chains, then the weights, outputs and log-likelihoods, draws first."""
-    if count < 1:
-        raise ValueError(f"num_samples must be at least 1, but is {count}.")
+    check_whole(count, "num_samples")
     chains, sites = 1, {}
     if isinstance(method, MeanField):
         sites = method.sample_posterior(x, count if posterior is None else 1)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 __all__ = ["band", "calibration", "curves", "marginal", "pair", "rank_histogram", "training"]
 
+Sources = Mapping[str, Array] | Array  # draws by name, or of one source
+
 
 def band(
     draws: Array,
@@ -73,9 +75,9 @@ def curves(
     return ax
 
 
-def marginal(draws: Mapping[str, Array], *, bins: int = 40, ax: "Axes | None" = None) -> "Axes":
+def marginal(draws: Sources, *, bins: int = 40, ax: "Axes | None" = None) -> "Axes":
     """Histograms of one point's ``(draws,)`` from each named source, on shared bins."""
-    samples = {name: _array(values, name, "(draws,)") for name, values in draws.items()}
+    samples = {name: _array(values, name, "(draws,)") for name, values in _named(draws).items()}
     edges = np.histogram_bin_edges(np.concatenate(list(samples.values())), bins)
     ax = _axes(ax)
     for name, values in samples.items():
@@ -85,11 +87,11 @@ def marginal(draws: Mapping[str, Array], *, bins: int = 40, ax: "Axes | None" = 
     return ax
 
 
-def pair(
-    draws: Mapping[str, Array], first: int, second: int, *, ax: "Axes | None" = None
-) -> "Axes":
+def pair(draws: Sources, first: int, second: int, *, ax: "Axes | None" = None) -> "Axes":
     """The values at two points against each other, for each named ``(draws, points)``."""
-    samples = {name: _array(values, name, "(draws, points)") for name, values in draws.items()}
+    samples = {
+        name: _array(values, name, "(draws, points)") for name, values in _named(draws).items()
+    }
     ax = _axes(ax)
     for layer, (name, values) in enumerate(samples.items()):
         ax.scatter(
@@ -107,7 +109,7 @@ def pair(
 
 
 def calibration(
-    draws: Mapping[str, Array],
+    draws: Sources,
     target: Array,
     *,
     weights: Array | None = None,
@@ -118,7 +120,7 @@ def calibration(
     levels = [step / 20 for step in range(1, 20)] + [0.99]
     ax = _axes(ax)
     ax.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle="--")
-    for name, values in draws.items():
+    for name, values in _named(draws).items():
         errors, shares = measures.weighted_errors(values, target, weights, mask)
         summary = Prediction.from_draws(errors)
         covered = [measures.covered_share(summary, shares, level).item() for level in levels]
@@ -156,6 +158,10 @@ def training(history: History, *, ax: "Axes | None" = None) -> "Axes":
     ax.set(xlabel="epoch", ylabel="loss per example")
     ax.legend()
     return ax
+
+
+def _named(draws: Sources) -> Mapping[str, Array]:
+    return draws if isinstance(draws, Mapping) else {"draws": draws}
 
 
 def _axes(ax: "Axes | None") -> "Axes":

@@ -219,7 +219,9 @@ def _errors(site: Site, particles: tuple[int, ...]) -> Tensor:
     if pyro.infer.util.is_validation_enabled():
         check_finite(data, f"The data of site {site['name']!r}")
     weights = site["infer"].get("quadrature_weights")
-    return errors if weights is None else errors * weights**0.5
+    if weights is None:
+        return errors
+    return errors * torch.as_tensor(weights**0.5).to(errors.real)
 
 
 def _common_shape(site: Site, particles: tuple[int, ...]) -> tuple[int, ...]:

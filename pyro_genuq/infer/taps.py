@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from .probing import call_on_batch, evaluating, layer_calls, take, trial
 
+_PROBES = 8
+
 
 @dataclass(frozen=True)
 class Tap:
@@ -23,6 +25,7 @@ class Tap:
     name: str
     layer: nn.Linear | _ConvNd
     example_axis: int
+    interleaved: bool  # whether the examples vary fastest along that axis, as in (time × batch)
     hidden: bool  # whether its input has passed through another such layer
 
     @property
@@ -38,17 +41,22 @@ class Tap:
         moved = values.movedim(axes, (0, -1))
         shape = plate_shape()
         copies = 2 if math.prod(shape) == 1 else 1  # call_on_batch doubles a lone row
-        result = change(moved.reshape(copies, *shape, -1, moved.shape[-1]))
-        return result.reshape(moved.shape).movedim((0, -1), axes)
+        rows = moved
+        if self.interleaved:
+            rows = moved.unflatten(0, (-1, copies * math.prod(shape))).transpose(0, 1)
+        result = change(rows.reshape(copies, *shape, -1, moved.shape[-1])).reshape(rows.shape)
+        if self.interleaved:
+            result = result.transpose(0, 1).flatten(0, 1)
+        return result.movedim((0, -1), axes)
 
 
 def find_taps(net: nn.Module, x: Tensor) -> list[Tap]:
     """The linear and convolutional layers that ``net`` calls on the examples, in order."""
     calls = [c for c in layer_calls(net, x) if isinstance(c.layer, nn.Linear | _ConvNd)]
-    hidden: dict[nn.Module, bool] = {}
+    seen: dict[nn.Module, list[Tensor]] = {call.layer: [] for call in calls}
 
     def mark(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-        hidden.setdefault(layer, any(getattr(arg, "requires_grad", False) for arg in args))
+        seen[layer].extend(args[:1])
         return output.detach().requires_grad_().clone()
 
     # With the weights detached, a gradient is required only downstream of a marked output.
@@ -56,19 +64,31 @@ def find_taps(net: nn.Module, x: Tensor) -> list[Tap]:
     with ExitStack() as stack, torch.enable_grad(), evaluating(net), trial(net, x.device):
         for call in calls:
             stack.enter_context(call.layer.register_forward_hook(mark))
-        functional_call(net, weights, (take(x, 2),))
+        for batch in (take(x, _PROBES), take(x, _PROBES).roll(1, 0)):
+            functional_call(net, weights, (batch,))
     names = {module: name for name, module in net.named_modules()}
-    taps = [
-        Tap(names[call.layer], call.layer, call.example_axis, hidden[call.layer])
-        for call in calls
-        if call.example_axis is not None and isinstance(call.layer, nn.Linear | _ConvNd)
-    ]
+    taps = []
+    for call in calls:
+        layer, axis, given = call.layer, call.example_axis, seen[call.layer]
+        if axis is not None and given and isinstance(layer, nn.Linear | _ConvNd):
+            first, second = given[0], given[len(given) // 2]
+            if layouts := [way for way in (False, True) if _is_rolled(first, second, axis, way)]:
+                taps.append(Tap(names[layer], layer, axis, layouts[0], first.requires_grad))
     if not taps:
         raise ValueError(
-            "The network passes its input through no nn.Linear or convolution layer, so this "
+            "The network passes its whole batch through no nn.Linear or convolution layer, so this "
             "method has nowhere to put its noise. GenUQ takes any network."
         )
     return taps
+
+
+def _is_rolled(first: Tensor, second: Tensor, axis: int, interleaved: bool) -> bool:
+    """Whether a layer's input followed a shift of the examples by one, under this layout."""
+    if first.shape != second.shape or first.shape[axis] % _PROBES:
+        return False
+    expected = first.unflatten(axis, (-1, _PROBES) if interleaved else (_PROBES, -1))
+    expected = expected.roll(1, axis + interleaved).reshape(first.shape)
+    return bool((second - expected).abs().max() <= 0.01 * (second - first).abs().max())
 
 
 def plate_shape() -> tuple[int, ...]:

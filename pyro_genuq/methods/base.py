@@ -12,13 +12,15 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from ..arrays import Array, as_examples, as_pairs, check_finite, joined
+from ..arrays import Array, as_examples, as_pairs, check_finite, check_whole, joined
+from ..infer.bounds import output_bounds
 from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters, undeclared
-from ..infer.probing import evaluating, output_shape, widest_layer
+from ..infer.probing import evaluating, output_shape, take, widest_layer
 from ..resizable import Resizable
 from ..seeding import forked_rng, seeded
-from .normalization import Moments, Normalizer
+from .moments import Moments
+from .normalization import Normalizer
 from .prediction import LEVELS, Prediction
 
 _BLOCK = 2**23  # numbers that one pass through the network may hold in a tensor
@@ -29,6 +31,7 @@ class Method(Resizable, ABC):
 
     kinds: ClassVar[dict[str, type["Method"]]] = {}  # by class name, for model files
     has_likelihood: ClassVar[bool] = False
+    selected_by_validation: ClassVar[bool] = True
     weight_law: ClassVar[str] = "point estimate, not a Bayesian posterior"
     loss: Any  # a Pyro ELBO that also binds into a module
     num_examples: Tensor  # in the training data; 0 until they are known
@@ -96,11 +99,12 @@ class Method(Resizable, ABC):
         grid_dims = getattr(self.net, "grid_dims", None)
         if not self._are_indices(x):
             self.inputs.fit(moments[0], grid_dims, self._like())
-        self.outputs.fit(moments[1], grid_dims, self._like())
+        bounds = output_bounds(self.net, self.encode(x[:4]))
+        self.outputs.fit(moments[1], grid_dims, self._like(), bounds)
         self.num_examples.fill_(moments[1].count)
 
     def sample(self, x: Array, num_samples: int = 1000, *, seed: int | None = None) -> Tensor:
-        """Draw outputs, independently for each input.
+        """Draw outputs. Their noise is independent from input to input.
 
         Beyond the result, memory stays bounded however many draws and inputs there are.
 
@@ -141,9 +145,10 @@ class Method(Resizable, ABC):
         """:meth:`encode`, after making sure that the method has been built."""
         inputs = self.encode(x)
         if not self._ready:
-            with poutine.block(), forked_rng(self.device):
-                output_shape(self.net, inputs)  # gives lazy layers their parameters
-                self.prepare(inputs)
+            with torch.inference_mode(False), poutine.block(), forked_rng(self.device):
+                examples = take(inputs, 8)
+                output_shape(self.net, examples)  # gives lazy layers their parameters
+                self.prepare(examples)
             self._ready = True
         return inputs
 
@@ -165,7 +170,7 @@ class Method(Resizable, ABC):
         points = outputs.shape[outputs.ndim - event_dim :]
         y = self.checked_target(outputs.shape[outputs.ndim - event_dim - 1 :], y)
         # The norm is a root mean square in normalised units.
-        unit = self.outputs.inverse_scale() if self.outputs.fitted else 1.0
+        unit = self.outputs.inverse_scale().double() if self.outputs.fitted else 1.0
         infer: Any = {"quadrature_weights": unit**2 / math.prod(points)}
         site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
         return pyro.sample("y", site, obs=y, infer=infer)
@@ -210,8 +215,7 @@ class Method(Resizable, ABC):
         return self._takes_indices and x.dtype in (torch.int32, torch.int64)
 
     def _checked_request(self, x: Array, num_samples: int, least: int) -> Tensor:
-        if num_samples < least:
-            raise ValueError(f"num_samples must be at least {least}, but is {num_samples}.")
+        check_whole(num_samples, "num_samples", least)
         return as_examples(x, "x")
 
     @contextmanager
@@ -229,7 +233,7 @@ class Method(Resizable, ABC):
 
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         """How many examples, and how many draws of them, fit in one pass through the network."""
-        rows = max(1, _BLOCK // self.footprint(self.prepared(x[:3])))
+        rows = max(1, _BLOCK // self.footprint(self.prepared(x[:8])))
         # Work that precedes the noise is repeated for each block of draws, so keep those long.
         examples = min(len(x), max(1, rows // min(num_samples, 256)))
         return examples, max(1, rows // examples)

@@ -58,24 +58,27 @@ class Dropout(Method):
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The Pyro model: a latent site ``"mask.<layer>"`` for each mask, and observed ``"y"``."""
         with self.running(x, y, self) as inputs, data_plate(len(x)), ExitStack() as stack:
-            for layer in self._own_layers:
+            for layer, active in self._own_layers.items():
                 stack.callback(layer.train, layer.training)
-                layer.train()
+                layer.train(active)
                 # Without a hook, a transformer layer in eval mode takes a path that skips it.
                 stack.enter_context(layer.register_forward_hook(lambda *_: None))
             masks: dict[str, Tensor] = {}
-            hooks = [
+            hooks = (
                 tap.layer.register_forward_pre_hook(partial(self._drop, tap, logit, masks))
                 for tap, logit in zip(self._taps, self.logits, strict=True)
-            ]
+            )
             outputs, event_dim = call_for_plates(self.net, inputs, hooks)
             return self.observe(outputs, y, event_dim)
 
     def prepare(self, inputs: Tensor) -> None:
-        called = (call.layer for call in layer_calls(self.net, inputs))
-        own = [layer for layer in called if isinstance(layer, _DropoutNd) and layer.p > 0]
-        self._own_layers = own if self.rate is None else []
-        taps = [] if self._own_layers else find_taps(self.net, inputs)
+        # A mask on a layer that sees no examples would be the same for every draw.
+        self._own_layers = {
+            call.layer: self.rate is None and call.example_axis is not None and call.layer.p > 0
+            for call in layer_calls(self.net, inputs)
+            if isinstance(call.layer, _DropoutNd)
+        }
+        taps = [] if any(self._own_layers.values()) else find_taps(self.net, inputs)
         self._taps = [tap for tap in taps if tap.hidden] or taps
         if not len(self.logits):
             self.fill(

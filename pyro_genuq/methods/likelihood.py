@@ -11,12 +11,13 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..arrays import Array, as_pairs, check_finite, joined
+from ..arrays import Array, as_examples, as_pairs, check_finite, check_whole, joined
 from ..infer.bound_loss import LikelihoodLoss
 from ..infer.heads import HeadRunner
 from ..infer.offsets import flat_weights
 from ..infer.probing import output_shape, widest_layer
 from ..infer.selection import select_heads
+from ..seeding import seeded
 from .base import Method
 from .normalization import Normalizer
 
@@ -102,9 +103,21 @@ class LikelihoodMethod(Method):
     def log_score(
         self, x: Array, y: Array, num_samples: int = 256, *, seed: int | None = None
     ) -> Tensor:
-        """The negative log predictive density of each example. Lower is better."""
-        posterior = self.sample_posterior(x, num_samples, seed=seed)
-        return log_score_of(self.log_likelihood(x, y, posterior))
+        """The negative log predictive density of each example. Lower is better.
+
+        Columns that were constant in training are left out of the density.
+        """
+        check_whole(num_samples, "num_samples")
+        self.prepared(as_examples(x, "x")[:8])
+        step = self.draws_at_once() or num_samples
+        counts = [min(step, num_samples - done) for done in range(0, num_samples, step)]
+        with seeded(seed, self.device):
+            parts = [self.log_likelihood(x, y, self.sample_posterior(x, n)) for n in counts]
+        return log_score_of(torch.cat(parts))
+
+    def draws_at_once(self) -> int | None:
+        """How many posterior draws to hold in memory at a time, if there is a limit."""
+        return None
 
     def sample_given(
         self, x: Tensor, posterior: dict[str, Tensor], *, seed: int | None = None

@@ -16,6 +16,7 @@ from ..infer.taps import plate_shape
 from .base import data_plate
 from .likelihood import LikelihoodMethod
 
+_BLOCK = 2**23  # weights drawn at a time
 _START = 0.1  # the length of the guide's first vector of scales, in units of the prior's
 
 
@@ -47,6 +48,7 @@ class MeanField(LikelihoodMethod):
         torch.Size([10, 2, 3])
     """
 
+    selected_by_validation = False  # stopping early would leave the posterior too narrow
     weight_law = "Bayesian posterior"
     positions: Tensor
     prior: Tensor
@@ -119,8 +121,12 @@ class MeanField(LikelihoodMethod):
                 prior = torch.cat([prior, scales[self.head_positions].repeat(2), prior.new_ones(1)])
             self.fill(prior=prior, log_scale=torch.zeros_like(prior))
 
-    def footprint(self, inputs: Tensor) -> int:
-        return super().footprint(inputs) + len(self.prior) // 8  # examples share their weights
+    def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
+        examples, draws = super().block_sizes(x, num_samples)
+        return examples, min(draws, self.draws_at_once())
+
+    def draws_at_once(self) -> int:
+        return max(1, _BLOCK // len(self.prior))
 
     def sample_posterior(
         self, x: Array, num_samples: int, *, seed: int | None = None

@@ -60,10 +60,10 @@ class NoiseInput(Method):
         with self.running(x, y, self) as inputs, data_plate(len(x)):
             drawn: dict[str, Tensor] = {}
             matrices = self.noise_weights.split([tap.width for tap in self._taps])
-            hooks = [
+            hooks = (
                 tap.layer.register_forward_hook(partial(self._inject, tap, matrix, drawn))
                 for tap, matrix in zip(self._taps, matrices, strict=True)
-            ]
+            )
             outputs, event_dim = call_for_plates(self.net, inputs, hooks)
             return self.observe(outputs, y, event_dim)
 

@@ -45,7 +45,9 @@ class Prediction:
             middle = ordered[:, count // 2]
             centred = ordered - middle[:, None]
             offset = centred.mean(1)
-            std = torch.linalg.vector_norm(centred - offset[:, None], dim=1) / (count - 1) ** 0.5
+            span = (ordered[:, -1] - ordered[:, 0]).clamp_min(torch.finfo(draws.dtype).tiny)
+            unit = (centred - offset[:, None]) / span[:, None]  # squares of raw values may overflow
+            std = span * (torch.linalg.vector_norm(unit, dim=1) / (count - 1) ** 0.5)
             quantiles = ordered[:, below].lerp(ordered[:, above], share)
             parts.append(torch.cat([torch.stack([middle + offset, std]), quantiles.T]))
         table = torch.cat(parts, 1).reshape(-1, *draws.shape[1:])

@@ -54,8 +54,6 @@ def split(
     share = validation if isinstance(validation, int | float) else 0
     if not 0 <= share < 1:
         raise ValueError(f"validation is the share to hold out, in [0, 1), not {validation}.")
-    if batch_size is not None and batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, but is {batch_size}.")
     if isinstance(x, DataLoader):
         if y is not None or batch_size is not None:
             raise TypeError("A DataLoader brings its own targets and batch size. Leave both out.")

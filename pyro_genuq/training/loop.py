@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from ..arrays import Array
+from ..arrays import Array, check_whole
 from ..infer.probing import depends_on_mode, evaluating
 from ..methods import Method
 from ..seeding import seeded
@@ -74,9 +74,11 @@ def fit(
         raise TypeError(f"fit trains a method such as GenUQ(net), not a {type(method).__name__}.")
     if schedule not in SCHEDULES:
         raise ValueError(f"Unknown schedule {schedule!r}. Choose from {list(SCHEDULES)}.")
-    for name, value in (("epochs", epochs), ("learning_rate", learning_rate)):
-        if value is not None and not value > 0:
-            raise ValueError(f"{name} must be positive, but is {value}.")
+    for name, value in (("epochs", epochs), ("batch_size", batch_size)):
+        if value is not None:
+            check_whole(value, name)
+    if learning_rate is not None and not learning_rate > 0:
+        raise ValueError(f"learning_rate must be positive, but is {learning_rate}.")
     recipe, start = SCHEDULES[schedule], time.perf_counter()
     with seeded(seed, method.device), pyro.poutine.block(), pyro.validation_enabled(False):
         train, held = split(x, y, 0.15 if validation is None else validation, batch_size)
@@ -196,7 +198,7 @@ class _Trainer:
             history.validation.append(score)
         if not (history.train[-1] < self.limit and self.best.live_is_finite()):
             history.diverged = True
-        elif score <= self.best_score + self._tie():
+        elif not self.method.selected_by_validation or score <= self.best_score + self._tie():
             self.best_score, history.best_epoch = min(score, self.best_score), len(history.train)
             self.best.take()
 

@@ -1,0 +1,82 @@
+"""The statistics of training data, and which of their axes are grids."""
+
+import torch
+from torch import Tensor
+
+_SHORTEST_GRID = 8  # a shorter axis holds channels or columns
+_BLOCK = 2**22  # elements converted to float64 at a time
+
+
+class Moments:
+    """Running statistics of every point of an example, gathered batch by batch."""
+
+    def __init__(self, name: str, first: Tensor) -> None:
+        self.name, self.count = name, 0
+        self.dtype = first.dtype if first.is_floating_point() else torch.float32
+        self.origin = first[0].double()  # sums about a data point keep their digits
+        self.total = torch.zeros_like(self.origin)
+        self.squares = torch.zeros_like(self.origin)
+        self.least, self.most = self.origin, self.origin
+        self.neighbours = [_lagged(self.total, axis) for axis in range(self.origin.ndim)]
+
+    def add(self, batch: Tensor) -> None:
+        """Include ``(examples, *points)``."""
+        if batch.shape[1:] != self.origin.shape:
+            raise ValueError(
+                f"The examples of {self.name} have shape {tuple(self.origin.shape)} in one batch "
+                f"and {tuple(batch.shape[1:])} in another. Train on one shape."
+            )
+        for block in batch.detach().split(max(1, _BLOCK // self.origin.numel())):
+            block = block.double()
+            shifted = block - self.origin
+            self.count += len(block)
+            self.least = self.least.minimum(block.amin(0))
+            self.most = self.most.maximum(block.amax(0))
+            self.total += shifted.sum(0)
+            self.squares += shifted.square().sum(0)
+            for axis, products in enumerate(self.neighbours):
+                products += _lagged(shifted, axis + 1).sum(0)
+
+    def pooled(self, grid_dims: int | None) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation, shared along the axes of a grid.
+
+        A grid is the last ``grid_dims`` axes or, for ``None``, each axis that looks like one.
+        """
+        shift = self.total / self.count
+        mean, variance = self.origin + shift, (self.squares / self.count - shift**2).clamp_min(0)
+        axes = range(mean.ndim)
+        if grid_dims is None:
+            grid = [axis for axis in axes if self._is_grid(axis, shift, variance)]
+        else:
+            grid = [axis for axis in axes if axis >= mean.ndim - grid_dims]
+        if grid:
+            between, mean = torch.var_mean(mean, grid, correction=0, keepdim=True)
+            variance = variance.mean(grid, keepdim=True) + between
+        return mean, variance.sqrt()
+
+    def _is_grid(self, axis: int, shift: Tensor, variance: Tensor) -> bool:
+        """Whether the points along an axis are all alike, or change smoothly as a field does."""
+        if shift.shape[axis] < _SHORTEST_GRID:
+            return False
+
+        def profile(values: Tensor) -> Tensor:
+            return values.movedim(axis, 0).reshape(values.shape[axis], -1).mean(1)
+
+        mean, std = profile(self.origin + shift), profile(variance).sqrt()
+        if std.max() <= 3 * std.min() and mean.max() - mean.min() <= 2 * std.min():
+            return True
+        covariance = profile(self.neighbours[axis] / self.count - _lagged(shift, axis))
+        varying = _lagged(std, 0) > 0  # fixed boundary values say nothing either way
+        floored = std.clamp_min(0.01 * std.max())
+        low, high = floored.unfold(0, 2, 1).aminmax(dim=1)
+        alike = (high <= 4 * low) & (mean.diff().abs() <= 2 * high)
+        correlation = (covariance / _lagged(std, 0))[varying]
+        return bool(
+            2 * varying.sum() > len(varying) and alike[varying].all() and correlation.median() > 0.5
+        )
+
+
+def _lagged(values: Tensor, axis: int) -> Tensor:
+    """The products of neighbours along an axis."""
+    length = values.shape[axis] - 1
+    return values.narrow(axis, 0, length) * values.narrow(axis, 1, length)
