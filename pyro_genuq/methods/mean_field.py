@@ -48,7 +48,7 @@ class MeanField(LikelihoodMethod):
         torch.Size([10, 2, 3])
     """
 
-    selected_by_validation = False  # stopping early would leave the posterior too narrow
+    validation_slack = 0.5  # stopping early leaves the posterior too narrow, so it needs good cause
     weight_law = "Bayesian posterior"
     positions: Tensor
     prior: Tensor

@@ -45,7 +45,7 @@ def fit(
     It minimises ``method.loss`` over ``method.model`` and ``method.guide``, as ``SVI`` would. The
     first fit also normalises the method on the training examples; later fits keep those units. If
     training diverges or is interrupted, the best weights so far are kept. Under the default
-    schedule, validation scores within 0.5% of the best count as ties, and the latest one wins.
+    schedule, the last weights are kept if their score is within 0.5% of the best.
 
     Args:
         method: For example a :class:`GenUQ`.
@@ -119,7 +119,7 @@ class _Trainer:
         if not self.steps_per_epoch:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
         method.num_examples.fill_(examples)
-        self.example = batch[0]
+        self.example, self.points = batch[0], batch[1][0].numel()
         first = self._score([batch])  # also builds parameters that wait for data
         if not math.isfinite(first):
             raise ValueError(
@@ -156,7 +156,7 @@ class _Trainer:
                 history.train.append(self._epoch(optimizers, rates, average))
                 history.learning_rate.append(rates[-1])
                 with average.applied() if average else nullcontext():
-                    self._judge()
+                    self._judge(last=epoch == epochs - 1)
                 bar.set_postfix(
                     loss=f"{(history.validation or history.train)[-1]:.4f}", refresh=False
                 )
@@ -190,7 +190,7 @@ class _Trainer:
             total, count = total + loss.detach(), count + len(x)
         return float(total) / max(1, count)
 
-    def _judge(self) -> None:
+    def _judge(self, last: bool) -> None:
         """Record the epoch's outcome, and keep the weights if they are the best."""
         history, score = self.history, -math.inf
         if self.held is not None:
@@ -198,18 +198,18 @@ class _Trainer:
             history.validation.append(score)
         if not (history.train[-1] < self.limit and self.best.live_is_finite()):
             history.diverged = True
-        elif not self.method.selected_by_validation or score <= self.best_score + self._tie():
+        elif score <= self.best_score or (last and self._ties(score)):
             self.best_score, history.best_epoch = min(score, self.best_score), len(history.train)
             self.best.take()
 
-    def _tie(self) -> float:
-        """A gap in validation score that is too small to tell apart from chance.
+    def _ties(self, score: float) -> bool:
+        """Whether a validation score is too near the best to tell the two apart.
 
-        Within it the later weights are the better bet, since they have had a lower learning rate.
+        The weights at the end of the schedule are then the better bet, since they have settled.
         """
-        if self.held is None or not self.schedule.adaptive:
-            return 0.0
-        return _TIE * min(abs(self.best_score), self.first_score - self.best_score)
+        gain = min(abs(self.best_score), self.first_score - self.best_score)
+        slack = max(_TIE * gain, self.method.validation_slack * self.points)
+        return self.schedule.adaptive and score <= self.best_score + slack
 
     def _overfits(self, first: int) -> bool:
         """Whether the validation score has been rising for longer than it fell since ``first``.
@@ -222,7 +222,8 @@ class _Trainer:
             best - first, 10, 300 / self.steps_per_epoch
         ):
             return False
-        return min(since[len(since) // 2 :]) > median(since[: len(since) // 2])
+        recent = min(since[len(since) // 2 :])
+        return recent > median(since[: len(since) // 2]) and not self._ties(recent)
 
     @torch.no_grad()
     def _score(self, batches: Iterable[Batch]) -> float:
