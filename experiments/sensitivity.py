@@ -16,7 +16,7 @@ from .study import Study
 
 WEIGHT_SHARES = (0.001, 0.004, 0.016, 0.064, 0.256)
 LATENT_SHARES = (0.25, 0.5, 0.75, 1.0)  # of the number of generated weights
-EPOCHS, BATCH_SIZE, PARTICLES = 12, 16, 4
+EPOCHS, BATCH_SIZE, PARTICLES = 20, 16, 4
 INPUTS, DRAWS = 32, 512
 
 

@@ -70,7 +70,7 @@ class Method(Resizable, ABC):
 
     def footprint(self, inputs: Tensor) -> int:
         """About how many numbers one draw of one encoded example keeps in memory at a time."""
-        return widest_layer(self.net, inputs)
+        return 3 * widest_layer(self.net, inputs)  # a layer's input, output and activation
 
     @property
     def device(self) -> torch.device:

@@ -121,6 +121,9 @@ class MeanField(LikelihoodMethod):
                 prior = torch.cat([prior, scales[self.head_positions].repeat(2), prior.new_ones(1)])
             self.fill(prior=prior, log_scale=torch.zeros_like(prior))
 
+    def footprint(self, inputs: Tensor) -> int:
+        return 2 * super().footprint(inputs)  # the body, too, runs for every draw
+
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         examples, draws = super().block_sizes(x, num_samples)
         return examples, min(draws, self.draws_at_once())
