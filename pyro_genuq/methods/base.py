@@ -31,7 +31,9 @@ class Method(Resizable, ABC):
 
     kinds: ClassVar[dict[str, type["Method"]]] = {}  # by class name, for model files
     has_likelihood: ClassVar[bool] = False
-    validation_slack: ClassVar[float] = 0.0  # a rise in held-out loss per point that fit ignores
+    # fit ignores a rise in held-out loss below this share of it, or below this much per point.
+    validation_tie: ClassVar[float] = 0.005
+    validation_slack: ClassVar[float] = 0.0
     weight_law: ClassVar[str] = "point estimate, not a Bayesian posterior"
     loss: Any  # a Pyro ELBO that also binds into a module
     num_examples: Tensor  # in the training data; 0 until they are known

@@ -38,6 +38,8 @@ class Dropout(Method):
         torch.Size([100, 5, 2])
     """
 
+    validation_tie = 0.02  # a score from so few particles is noisy
+
     def __init__(
         self,
         net: nn.Module,

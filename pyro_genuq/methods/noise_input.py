@@ -34,6 +34,8 @@ class NoiseInput(Method):
         torch.Size([10, 5, 16])
     """
 
+    validation_tie = 0.02  # a score from so few particles is noisy
+
     def __init__(
         self,
         net: nn.Module,

@@ -24,7 +24,6 @@ from .schedules import SCHEDULES, Schedule
 from .weights import Average, Snapshot
 
 _BLOW_UP = 30  # times the starting loss
-_TIE = 0.005  # of the best score, or of the gain over the starting weights if that is less
 
 
 def fit(
@@ -45,7 +44,7 @@ def fit(
     It minimises ``method.loss`` over ``method.model`` and ``method.guide``, as ``SVI`` would. The
     first fit also normalises the method on the training examples; later fits keep those units. If
     training diverges or is interrupted, the best weights so far are kept. Under the default
-    schedule, the last weights are kept if their score is within 0.5% of the best.
+    schedule, the last weights are kept if their score is too near the best to tell them apart.
 
     Args:
         method: For example a :class:`GenUQ`.
@@ -208,7 +207,7 @@ class _Trainer:
         The weights at the end of the schedule are then the better bet, since they have settled.
         """
         gain = min(abs(self.best_score), self.first_score - self.best_score)
-        slack = max(_TIE * gain, self.method.validation_slack * self.points)
+        slack = max(self.method.validation_tie * gain, self.method.validation_slack * self.points)
         return self.schedule.adaptive and score <= self.best_score + slack
 
     def _overfits(self, first: int) -> bool:
