@@ -34,8 +34,13 @@ def checked_draws(
     if keep is not None and keep.dtype != torch.bool:
         raise TypeError(f"mask must be boolean (true keeps a point), but is {keep.dtype}.")
     for name, values in (("draws", draws), ("target", target)):
-        check_finite(values if keep is None else values.where(keep, 0), name)
+        check_finite(masked(values, keep), name)
     return draws, target, keep
+
+
+def masked(values: Tensor, keep: Tensor | None) -> Tensor:
+    """``values`` with zeros where a mask, if there is one, is false."""
+    return values if keep is None else values.where(keep, 0)
 
 
 def like_target(values: Array, name: str, target: Tensor) -> Tensor:
@@ -50,12 +55,13 @@ def like_target(values: Array, name: str, target: Tensor) -> Tensor:
         ) from None
 
 
-def point_weights(weights: Array, target: Tensor) -> Tensor:
-    """Checked quadrature weights, broadcast to the target."""
+def point_weights(weights: Array | None, target: Tensor, keep: Tensor | None = None) -> Tensor:
+    """Checked quadrature weights like the target: ones by default, and zero outside ``keep``."""
+    weights = 1.0 if weights is None else weights
     tensor = as_tensor(weights, "weights").to(torch.promote_types(target.real.dtype, torch.float32))
     if not (tensor.isfinite() & (tensor >= 0)).all():
         raise ValueError("Quadrature weights must be finite and not negative.")
-    return like_target(tensor, "weights", target)
+    return masked(like_target(tensor, "weights", target), keep)
 
 
 def check_level(level: float) -> None:

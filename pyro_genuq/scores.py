@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .arrays import Array, as_tensor, check_finite, sort_last
-from .draws import check_count, checked_draws, point_weights
+from .draws import check_count, checked_draws, masked, point_weights
 
 __all__ = ["crps", "energy_distance", "energy_score", "relative_energy_distance", "variogram_score"]
 
@@ -124,9 +124,8 @@ def variogram_score(
     if not order > 0 or max_pairs < 1:
         raise ValueError(f"order ({order}) and max_pairs ({max_pairs}) must be positive.")
     draws, target, keep = checked_draws(draws, target, mask)
-    mass = point_weights(1.0 if weights is None else weights, target)
-    if keep is not None:
-        draws, target, mass = (values.where(keep, 0) for values in (draws, target, mass))
+    mass = point_weights(weights, target, keep)
+    draws, target = masked(draws, keep), masked(target, keep)
     count, points = len(draws), math.prod(target.shape[1:])
     pairs = points * (points - 1) // 2
     if pairs <= max_pairs:
@@ -259,10 +258,9 @@ def _distance_and_spread(
     truth = as_tensor(truth, "truth")
     check_count(truth, "truth")
     draws, first, keep = checked_draws(draws, truth[0], mask)
-    root = point_weights(1.0 if weights is None else weights, first).sqrt()
+    root = point_weights(weights, first).sqrt()
     truth, n, m = truth.to(draws.device), len(draws), len(truth)
-    if keep is not None:
-        draws, truth = draws.where(keep, 0), truth.where(keep, 0)
+    draws, truth = masked(draws, keep), masked(truth, keep)
     check_finite(truth, "truth")
     # The distance is a small difference of large terms, so it needs float64.
     precise = torch.promote_types(torch.promote_types(draws.dtype, first.dtype), torch.float64)
@@ -278,5 +276,4 @@ def _distance_and_spread(
 
 def _errors(draws: Tensor, target: Tensor, keep: Tensor | None) -> Tensor:
     # Subtracting first removes a shared offset before anything is squared.
-    errors = draws - target
-    return errors if keep is None else errors.where(keep, 0)
+    return masked(draws - target, keep)

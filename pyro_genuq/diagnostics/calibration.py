@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, as_tensor, check_whole
-from ..draws import check_count, check_level, checked_draws, point_weights
+from ..draws import check_count, check_level, checked_draws, masked, point_weights
 from ..methods import Prediction
 
 
@@ -155,12 +155,7 @@ def weighted_errors(
     draws, target, keep = checked_draws(draws, target, mask)
     if draws.is_complex() or target.is_complex():
         raise TypeError("Diagnostics need real values. Give the real and imaginary parts apart.")
-    errors, mass = (
-        draws.detach() - target,
-        point_weights(1.0 if weights is None else weights, target),
-    )
-    if keep is not None:
-        errors, mass = errors.where(keep, 0), mass.where(keep, 0)
+    errors, mass = masked(draws.detach() - target, keep), point_weights(weights, target, keep)
     if not mass.sum() > 0:
         raise ValueError("No point is left to judge. Check the target, the mask and the weights.")
     return errors, (mass / mass.sum()).to(errors.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import scores
 from ..arrays import Array, as_examples, as_tensor, check_whole
-from ..draws import check_level, checked_draws, point_weights
+from ..draws import check_level, checked_draws, masked, point_weights
 from ..methods import LikelihoodMethod, Method, Prediction
 from ..seeding import seeded
 from .calibration import (
@@ -80,9 +80,7 @@ def compare(
             f"Mismatched lengths: x has {len(x)} examples and y has shape {tuple(y.shape)}."
         )
     _, y, keep = checked_draws(y.expand(2, *y.shape), y, mask)
-    mass = point_weights(1.0 if weights is None else weights, y)
-    if keep is not None:
-        y, mass = y.where(keep, 0), mass.where(keep, 0)
+    y, mass = masked(y, keep), point_weights(weights, y, keep)
     whole = bool((mass > 0).all())
     judged = (mass.reshape(len(y), -1).sum(1) > 0).nonzero()[:, 0].cpu()
     if not len(judged):

@@ -30,7 +30,6 @@ class Method(Resizable, ABC):
     """A network wrapped as a Pyro ``model``, ``guide`` and ``loss``."""
 
     kinds: ClassVar[dict[str, type["Method"]]] = {}  # by class name, for model files
-    has_likelihood: ClassVar[bool] = False
     # fit ignores a rise in held-out loss below this share of it, or below this much per point.
     validation_tie: ClassVar[float] = 0.005
     validation_slack: ClassVar[float] = 0.0

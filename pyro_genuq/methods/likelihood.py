@@ -35,7 +35,6 @@ class LikelihoodMethod(Method):
     offsets. So it has the output's shape, at any resolution, and costs only those layers.
     """
 
-    has_likelihood = True
     head_positions: Tensor
 
     def __init__(self, net: nn.Module) -> None:
