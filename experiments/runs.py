@@ -25,13 +25,14 @@ METHODS: dict[str, Wrapper] = {
 
 
 def options(
-    description: str | None, name: str, methods: list[str] | None = None
+    description: str | None, name: str, methods: list[str] | None = None, trains: bool = True
 ) -> argparse.ArgumentParser:
-    """A parser with ``--out``, ``--seeds``, ``--epochs`` and, given its default, ``--methods``."""
+    """A parser with ``--out``, ``--seeds``, and where they apply ``--epochs`` and ``--methods``."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("results", name), help="output folder")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run for each")
-    parser.add_argument("--epochs", type=int, help="a shorter or longer fit than the default")
+    if trains:
+        parser.add_argument("--epochs", type=int, help="a shorter or longer fit than the default")
     if methods:
         parser.add_argument("--methods", nargs="+", choices=METHODS, default=methods)
     return parser
@@ -44,6 +45,9 @@ def report(out: Path, runs: dict[int, dict[str, Scores]]) -> dict[str, Scores]:
         for name, scores in next(iter(runs.values())).items()
     }
     for name, scores in medians.items():
-        print(f"{name:16}", "  ".join(f"{key} {value:.4g}" for key, value in scores.items()))
+        print(
+            name.ljust(max(map(len, medians))),
+            "  ".join(f"{key} {value:.4g}" for key, value in scores.items()),
+        )
     (out / "metrics.json").write_text(json.dumps(medians | {"seeds": runs}, indent=2) + "\n")
     return medians

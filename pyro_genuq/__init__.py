@@ -1,6 +1,6 @@
-"""Uncertainty for surrogate models, as a Pyro plug-in."""
+"""Uncertainty for surrogate models and PDE solutions, as a Pyro plug-in."""
 
-from . import diagnostics, nets, scores
+from . import diagnostics, nets, pde, qep, scores
 from .diagnostics import plots
 from .diagnostics.comparison import compare
 from .diagnostics.export import to_arviz
@@ -16,9 +16,14 @@ from .methods import (
     NoiseInput,
     Prediction,
 )
-from .training import DivergenceWarning, History, fit
+from .qep import QEP
+from .solvers import PINN, BayesianPINN
+from .training import DivergenceWarning, History, UnresolvedWarning, fit
 
 __all__ = [
+    "PINN",
+    "QEP",
+    "BayesianPINN",
     "Deterministic",
     "DivergenceWarning",
     "Dropout",
@@ -31,12 +36,15 @@ __all__ = [
     "MeanField",
     "NoiseInput",
     "Prediction",
+    "UnresolvedWarning",
     "compare",
     "diagnostics",
     "fit",
     "load",
     "nets",
+    "pde",
     "plots",
+    "qep",
     "save",
     "scores",
     "to_arviz",

@@ -1,6 +1,6 @@
 """Modules whose tensors take their shapes from data."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -10,6 +10,8 @@ class Resizable(nn.Module):
 
     Parameters keep their identity when filled, so an optimiser made beforehand still trains them.
     """
+
+    elastic: ClassVar[bool] = False  # whether a state dict may also resize a filled parameter
 
     def fill(self, **values: Tensor) -> None:
         """Replace the named parameters' or buffers' contents, whatever their shapes."""
@@ -24,6 +26,6 @@ class Resizable(nn.Module):
             saved = state_dict.get(prefix + name)
             if own is not None and saved is not None and name in self._buffers:
                 self.fill(**{name: saved.to(own.device, copy=True)})
-            elif own is not None and saved is not None and own.numel() == 0:
+            elif own is not None and saved is not None and (self.elastic or own.numel() == 0):
                 self.fill(**{name: own.new_empty(saved.shape)})
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -12,7 +12,17 @@ import pytest
 import torch
 from matplotlib import pyplot
 
-from experiments import elu, operators, real_data, sensitivity, study
+from experiments import (
+    elu,
+    operators,
+    outliers,
+    pdes,
+    q_sweep,
+    real_data,
+    sensitivity,
+    study,
+    viscosity,
+)
 from experiments.runs import METHODS
 from models import advection, periodic
 from models import elu as elu_model
@@ -99,3 +109,22 @@ def test_the_other_experiments_write_their_metrics(briefly, tmp_path, monkeypatc
     monkeypatch.setattr(sensitivity, "DRAWS", 16)
     sensitivity.main(briefly)
     assert len(metrics()["seeds"]["0"]) == 4
+
+
+@pytest.mark.filterwarnings("ignore::pyro_genuq.UnresolvedWarning")
+def test_the_pde_experiments_write_their_metrics(tmp_path, monkeypatch):
+    def metrics(experiment, *arguments):
+        experiment.main(["--out", str(tmp_path), "--seeds", "0", *arguments])
+        return json.loads((tmp_path / "metrics.json").read_text())
+
+    matplotlib.use("agg")
+    found = metrics(pdes, "--problems", "elliptic", "--solvers", "qep", "pinn", "--epochs", "2")
+    assert found["elliptic/qep"]["error"] < 1e-6 < found["elliptic/pinn"]["error"]
+    assert (tmp_path / "elliptic.csv").read_text().splitlines()[1].startswith("qep,")
+    monkeypatch.setattr(q_sweep, "QS", (1.0, 2.0))
+    monkeypatch.setattr(q_sweep, "COUNTS", (200,))
+    found = metrics(q_sweep, "--problems", "burgers")
+    assert found["burgers/joint/q=1.0"]["error"] < 0.027 and (tmp_path / "convergence.png").exists()
+    found = metrics(outliers, "--problems", "elliptic")
+    assert 5 * found["elliptic/5%/pointwise"]["error"] < found["elliptic/5%/q=2"]["error"]
+    assert 0.09 < metrics(viscosity)["viscosity"]["lower"] < 0.11

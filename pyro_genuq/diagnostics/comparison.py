@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +13,7 @@ from ..arrays import Array, as_examples, as_tensor, check_whole
 from ..draws import check_level, checked_draws, masked, point_weights
 from ..methods import LikelihoodMethod, Method, Prediction
 from ..seeding import seeded
+from ..solvers import Solver
 from .calibration import (
     covered_share,
     curve_coverage,
@@ -28,7 +30,7 @@ _PAIRS = 1024  # of points, in the variogram score
 
 
 def compare(
-    methods: Mapping[str, Method | Array],
+    methods: Mapping[str, Method | Solver | Array],
     x: Array,
     y: Array,
     *,
@@ -36,9 +38,12 @@ def compare(
     level: float = 0.95,
     weights: Array | None = None,
     mask: Array | None = None,
+    field: str | None = None,
     seed: int | None = None,
 ) -> "pandas.DataFrame":
     """Score methods on examples that they were not trained on, and rank them, best first.
+
+    For PDE solvers, ``x`` holds points and ``y`` a reference solution there.
 
     Args:
         methods: Trained methods by name. A value may also be draws from elsewhere,
@@ -49,6 +54,7 @@ def compare(
         level: The probability of the intervals and bands.
         weights: Quadrature weights, broadcastable to ``y``.
         mask: Boolean, broadcastable to ``y``. Points where it is false are left out.
+        field: For solvers, the field or derivative in ``y``. By default the first field.
         seed: Fixes the draws.
 
     Returns:
@@ -87,9 +93,9 @@ def compare(
         raise ValueError("No point is left to judge. Check the mask and the weights.")
     rows, energies = {}, {}
     for name, method in methods.items():
-        device = method.device if isinstance(method, Method) else y.device
+        device = method.device if isinstance(method, Method | Solver) else y.device
         with seeded(seed, device):
-            draw, count = _source(name, method, x, y, num_samples)
+            draw, count = _source(name, method, x, y, num_samples, field)
             warn_if_few(count, level)
             parts = judged.split(max(1, _BLOCK // (count * y[0].numel())))
             found = [_judge(draw(part), y[part], mass[part], level) for part in parts]
@@ -110,12 +116,20 @@ def compare(
 
 
 def _source(
-    name: str, method: Method | Array, x: Tensor, y: Tensor, num_samples: int
+    name: str,
+    method: Method | Solver | Array,
+    x: Tensor,
+    y: Tensor,
+    num_samples: int,
+    field: str | None,
 ) -> tuple[Callable[[Tensor], Tensor], int]:
     """A function from rows to their draws, and the number of draws."""
-    if isinstance(method, Method):
+    if isinstance(method, Method | Solver):
         check_whole(num_samples, "num_samples", 2)
-        return lambda rows: method.sample(x[rows], num_samples), num_samples
+        sample = (
+            partial(method.sample, field=field) if isinstance(method, Solver) else method.sample
+        )
+        return lambda rows: sample(x[rows], num_samples), num_samples
     draws = as_tensor(method, f"methods[{name!r}], if it is not a method,")
     if draws.shape[1:] != y.shape:
         raise ValueError(

@@ -11,12 +11,13 @@ from ..arrays import Array, as_examples, as_pairs, as_tensor, check_whole
 from ..methods import LikelihoodMethod, MeanField, Method
 from ..methods.likelihood import log_score_of
 from ..seeding import seeded
+from ..solvers import Solver
 
 _SAMPLE_DIMS = ("chain", "draw")
 
 
 def to_arviz(
-    method: Method,
+    method: Method | Solver,
     x: Array,
     y: Array | None = None,
     *,
@@ -24,16 +25,21 @@ def to_arviz(
     posterior: MCMC | Mapping[str, Array] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
+    field: str | None = None,
     seed: int | None = None,
 ) -> Any:
     """Draw from a method, and return an ``InferenceData`` (ArviZ 0.23) or a ``DataTree`` (1.x).
 
     - ``posterior`` holds the weights by parameter name. Its attribute ``bayesian`` is ``"no"``
-      for all methods but :class:`MeanField`, and ``description`` says what the draws are.
+      for all but :class:`MeanField`, :class:`QEP` and :class:`BayesianPINN`, and
+      ``description`` says what the draws are.
     - ``posterior_predictive`` and ``observed_data`` hold ``y``, and ``constant_data`` holds ``x``.
     - ``log_likelihood`` exists only for methods with a likelihood, with a value per example.
       ``az.loo`` is meaningful for a Bayesian posterior on its training data. On other data, use
       the group's attribute ``log_score``, the mean negative log predictive density.
+
+    For a PDE solver, ``x`` holds points and ``y`` a reference solution. ``posterior`` then holds
+    the model's latent sites, the problem's parameters among them.
 
     Draws that are not from MCMC are independent and form one chain. ESS and R-hat say nothing about
     them, so summarise them with ``az.summary(data, kind="stats")``.
@@ -48,6 +54,7 @@ def to_arviz(
         dims: Names for the axes of one example, as in ``{"y": ["hour"]}``. The examples' own axis
             is ``"example"``.
         coords: Labels for named axes, as in ``{"hour": range(24)}``.
+        field: For a solver, the field or derivative to draw. By default the first field.
         seed: Fixes the draws.
 
     Example:
@@ -59,15 +66,13 @@ def to_arviz(
     import arviz  # slow to import
     import xarray
 
-    if not isinstance(method, Method):
+    if not isinstance(method, Method | Solver):
         raise TypeError(
             f"to_arviz takes a method such as GenUQ(net), not a {type(method).__name__}."
         )
     x, y = (as_examples(x, "x"), None) if y is None else as_pairs(x, y)
     with seeded(seed, method.device):
-        chains, weights, draws, log_likelihood = _draw(method, x, y, num_samples, posterior)
-    if y is not None:
-        method.check_target(draws.shape[1:], y)
+        chains, weights, draws, log_likelihood = _draw(method, x, y, num_samples, posterior, field)
     axes = _axes({"x": x.ndim - 1, "y": draws.ndim - 2}, dims or {})
 
     def sampled(values: Tensor, names: Sequence[str]) -> Any:
@@ -83,7 +88,7 @@ def to_arviz(
     }
     attrs: dict[str, dict[str, Any]] = {
         "posterior": {
-            "bayesian": "yes" if isinstance(method, MeanField) else "no",
+            "bayesian": "yes" if method.weight_law == "Bayesian posterior" else "no",
             "description": method.weight_law,
             "method": type(method).__name__,
         }
@@ -101,7 +106,12 @@ def to_arviz(
 
 
 def _draw(
-    method: Method, x: Tensor, y: Tensor | None, count: int, posterior: Any
+    method: Method | Solver,
+    x: Tensor,
+    y: Tensor | None,
+    count: int,
+    posterior: Any,
+    field: str | None,
 ) -> tuple[int, dict[str, Tensor], Tensor, Tensor | None]:
     """The number of chains, then the weights, outputs and log-likelihoods, draws first."""
     check_whole(count, "num_samples")
@@ -112,10 +122,19 @@ def _draw(
             chains, sites = _chains(posterior, sites["weights"])
         weights, draws = method.name_weights(sites["weights"]), method.sample_given(x, sites)
     elif posterior is not None:
-        raise TypeError(f"posterior= needs a MeanField. {type(method).__name__} has no posterior.")
+        raise TypeError(f"posterior= needs a MeanField, not a {type(method).__name__}.")
+    elif isinstance(method, Solver):
+        read, points = method.request(x, field)
+        if y is not None:
+            method.checked_values(y, points)
+        weights = method.sample_latents(count)
+        with method.sampling(None):
+            return 1, weights, method.at(weights, read, points), None
     else:
         draws = method.sample(x, count)
         weights = method.sample_weights(count)
+    if y is not None:
+        method.check_target(draws.shape[1:], y)
     if y is None or not isinstance(method, LikelihoodMethod):
         return chains, weights, draws, None
     return chains, weights, draws, method.log_likelihood(x, y, sites).expand(len(draws), -1)

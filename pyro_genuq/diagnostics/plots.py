@@ -1,6 +1,6 @@
-"""Matplotlib plots. Each draws on ``ax``, or else on a new figure, and returns the axes."""
+"""Matplotlib plots. Those that take ``ax`` draw on it, or on a new figure, and return it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,13 +8,24 @@ import torch
 
 from ..arrays import Array, as_tensor
 from ..methods import Prediction
+from ..solvers import Solver
 from ..training import History
 from . import calibration as measures
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-__all__ = ["band", "calibration", "curves", "marginal", "pair", "rank_histogram", "training"]
+__all__ = [
+    "band",
+    "calibration",
+    "curves",
+    "marginal",
+    "pair",
+    "rank_histogram",
+    "solution",
+    "training",
+]
 
 Sources = Mapping[str, Array] | Array  # draws by name, or of one source
 
@@ -146,6 +157,52 @@ def rank_histogram(
     ax.axhline(1 / bins, color="black", linewidth=0.8, linestyle="--")
     ax.set(xlabel="rank of the target among the draws", ylabel="share")
     return ax
+
+
+def solution(
+    solver: Solver,
+    truth: Callable[[torch.Tensor], Array] | None = None,
+    *,
+    field: str | None = None,
+    at: Mapping[str, float] | None = None,
+    resolution: int = 80,
+) -> "Figure":
+    """A new figure with a solver's mean, its standard deviation and, given ``truth``, its error.
+
+    Args:
+        solver: A trained solver.
+        truth: The true field, as a function of ``(n, axes)`` points.
+        field: A field or a derivative. By default the first field.
+        at: Values for some axes, as in ``{"t": 0.5}``, which must leave one or two free.
+        resolution: Points along each free axis.
+    """
+    from matplotlib import pyplot  # importing it chooses a back end
+
+    domain, at = solver.problem.domain, dict(at or {})
+    free = [index for index, axis in enumerate(domain.axes) if axis not in at]
+    if set(at) - set(domain.axes) or len(free) not in (1, 2):
+        raise ValueError(f"at={at} must fix all but one or two of the axes {domain.axes}.")
+    points = domain.grid(*(1 if axis in at else resolution for axis in domain.axes))
+    for axis, value in at.items():
+        points[:, domain.axes.index(axis)] = value
+    prediction = solver.predict(points, field=field)
+    panels = {"mean": prediction.mean.cpu(), "standard deviation": prediction.std.cpu()}
+    if truth is not None:
+        true = solver.checked_values(truth(points), points)
+        panels["absolute error"] = (panels["mean"] - true).abs()
+    figure, row = pyplot.subplots(
+        1, len(panels), figsize=(4 * len(panels), 3.2), layout="constrained"
+    )
+    shape, name = (resolution,) * len(free), field or solver.problem.fields[0]
+    coordinates = [points[:, index].reshape(shape).numpy() for index in free]
+    for ax, (title, values) in zip(row, panels.items(), strict=True):
+        if len(free) == 1:
+            ax.plot(*coordinates, values.numpy())
+        else:
+            figure.colorbar(ax.pcolormesh(*coordinates, values.reshape(shape).numpy()), ax=ax)
+            ax.set_ylabel(domain.axes[free[1]])
+        ax.set(xlabel=domain.axes[free[0]], title=f"{name}: {title}")
+    return figure
 
 
 def training(history: History, *, ax: "Axes | None" = None) -> "Axes":

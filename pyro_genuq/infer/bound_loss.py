@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pyro.infer import TraceMeanField_ELBO
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.elbo import ELBO, ELBOModule
 from torch import Tensor, nn
 
@@ -26,6 +26,16 @@ class BoundLoss(ELBOModule):
 
 class LikelihoodLoss(TraceMeanField_ELBO):
     """Pyro's ELBO with analytic KL terms. With no latent site it is the negative log-likelihood."""
+
+    def __init__(self) -> None:
+        super().__init__(max_plate_nesting=1)
+
+    def __call__(self, model: Any, guide: Any) -> ELBOModule:
+        return BoundLoss(model, guide, self)
+
+
+class SampledLoss(Trace_ELBO):
+    """Pyro's Monte Carlo ELBO, for guides that transform an auxiliary site."""
 
     def __init__(self) -> None:
         super().__init__(max_plate_nesting=1)

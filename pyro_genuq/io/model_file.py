@@ -13,14 +13,17 @@ from torch import Tensor, nn
 
 from .. import nets
 from ..methods import Method
+from ..pde import Problem
 from ..seeding import forked_rng
+from ..solvers import Solver
+from .stated_problem import check_same, describe
 
 FORMAT_VERSION = 1
 _KEY = "pyro_genuq"
 _COMPLEX = ":complex"  # safetensors has no complex128, so both parts go on a last axis
 
 
-def save(method: Method, path: str | os.PathLike[str]) -> None:
+def save(method: Method | Solver, path: str | os.PathLike[str]) -> None:
     """Write ``method`` to ``path``. A file that is already there is replaced whole or not at all.
 
     Example:
@@ -30,19 +33,24 @@ def save(method: Method, path: str | os.PathLike[str]) -> None:
         ...     type(load(f"{folder}/model.safetensors")).__name__
         'GenUQ'
     """
-    if not isinstance(method, Method):
+    if not isinstance(method, Method | Solver):
         raise TypeError(f"save takes a method and then a path, not a {type(method).__name__}.")
-    net: Any = method.net
-    name = type(net).__name__
     header = {
         "format_version": FORMAT_VERSION,
         "method": type(method).__name__,
         "settings": method.settings(),
-        "net": name,
-        "net_settings": net.settings() if getattr(nets, name, None) is type(net) else None,
-        "parameters": [name for name, _ in net.named_parameters()],
-        "frozen": [name for name, p in net.named_parameters() if not p.requires_grad],
     }
+    if isinstance(method, Solver):
+        header |= {"problem": describe(method.problem), "frozen": _frozen(method)}
+    else:
+        net: Any = method.net
+        name = type(net).__name__
+        header |= {
+            "net": name,
+            "net_settings": net.settings() if getattr(nets, name, None) is type(net) else None,
+            "parameters": [name for name, _ in net.named_parameters()],
+            "frozen": _frozen(net),
+        }
     tensors: dict[str, Tensor] = {}
     for key, value in method.state_dict().items():
         if not isinstance(value, Tensor):
@@ -50,20 +58,30 @@ def save(method: Method, path: str | os.PathLike[str]) -> None:
         # A copy each, since safetensors refuses tied tensors.
         copy = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
         tensors |= {key + _COMPLEX: torch.view_as_real(copy)} if copy.is_complex() else {key: copy}
-    metadata = {_KEY: json.dumps(header, default=lambda number: number.item())}
+    metadata = {_KEY: json.dumps(header, default=lambda number: number.tolist())}
     _write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
 
 
-def load(path: str | os.PathLike[str], *, net: nn.Module | None = None) -> Method:
+def load(
+    path: str | os.PathLike[str], *, net: nn.Module | None = None, problem: Problem | None = None
+) -> Any:
     """Read a method that :func:`save` wrote. The file holds no code, and none is run.
 
     Args:
         path: The model file.
         net: For a network from outside ``pyro_genuq.nets``, a new instance of it, which is given
             the saved weights and precision. The method is placed on its device, or on the CPU.
+        problem: For a PDE solver, the problem that it solved. The solver is placed on the CPU.
     """
     header, state = _read(Path(path))
+    if "problem" in header and not isinstance(problem, Problem):
+        raise ValueError(
+            f"{path} holds a PDE solver, but not the code of its problem. "
+            "Load it with gq.load(path, problem=...)."
+        )
     try:
+        if problem is not None and "problem" in header:
+            return _solver(header, state, problem)
         kind, settings, order = (
             Method.kinds[header["method"]],
             header["settings"],
@@ -83,6 +101,20 @@ def load(path: str | os.PathLike[str], *, net: nn.Module | None = None) -> Metho
             f"{path} is damaged or comes from a release with other methods: {error!r}"
         ) from error
     return method
+
+
+def _frozen(module: nn.Module) -> list[str]:
+    return [name for name, p in module.named_parameters() if not p.requires_grad]
+
+
+def _solver(header: dict[str, Any], state: dict[str, Tensor], problem: Problem) -> Solver:
+    check_same(problem, header["problem"])
+    with forked_rng(torch.device("cpu")):
+        solver = Solver.kinds[header["method"]](problem, **header["settings"])
+    solver.load_state_dict(state)
+    for name, parameter in solver.named_parameters():
+        parameter.requires_grad = name not in header["frozen"]
+    return solver
 
 
 def _write_atomically(path: Path, content: bytes) -> None:

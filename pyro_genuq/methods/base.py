@@ -21,7 +21,7 @@ from ..resizable import Resizable
 from ..seeding import forked_rng, seeded
 from .moments import Moments
 from .normalization import Normalizer
-from .prediction import LEVELS, Prediction
+from .prediction import Prediction
 
 _BLOCK = 2**23  # numbers that one pass through the network may hold in a tensor
 
@@ -125,10 +125,9 @@ class Method(Resizable, ABC):
         """Summarise the draws of :meth:`sample` point by point, without keeping them."""
         x = self._checked_request(x, num_samples, least=2)
         with self.sampling(seed):
-            parts = (Prediction.from_draws(draws) for draws in self.blocks(x, num_samples))
-            rows = (torch.cat([p.mean[None], p.std[None], p.quantiles]) for p in parts)
-            mean, std, quantiles = joined(rows, len(x), dim=1).split([1, 1, len(LEVELS)])
-        return Prediction(mean[0].clone(), std[0].clone(), quantiles)
+            return Prediction.joined(
+                map(Prediction.from_draws, self.blocks(x, num_samples)), len(x)
+            )
 
     def sample_weights(
         self, num_samples: int = 1000, *, seed: int | None = None

@@ -1,11 +1,12 @@
 """Pointwise summaries of draws."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ..arrays import sort_last
+from ..arrays import joined, sort_last
 from ..draws import check_level
 
 _TAILS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015)
@@ -52,6 +53,13 @@ class Prediction:
             parts.append(torch.cat([torch.stack([middle + offset, std]), quantiles.T]))
         table = torch.cat(parts, 1).reshape(-1, *draws.shape[1:])
         return cls(table[0], table[1], table[2:])
+
+    @classmethod
+    def joined(cls, parts: Iterable["Prediction"], examples: int) -> "Prediction":
+        """One prediction from those for a few examples at a time."""
+        rows = (torch.cat([p.mean[None], p.std[None], p.quantiles]) for p in parts)
+        mean, std, quantiles = joined(rows, examples, dim=1).split([1, 1, len(LEVELS)])
+        return cls(mean[0].clone(), std[0].clone(), quantiles)
 
     def quantile(self, level: float) -> Tensor:
         """A quantile of each point: that of the draws at multiples of 0.025, else interpolated."""

@@ -7,9 +7,16 @@ class DivergenceWarning(RuntimeWarning):
     """Training blew up, and the best weights before that were kept."""
 
 
+class UnresolvedWarning(RuntimeWarning):
+    """A PDE solve did not converge, or does not meet its equation at fresh points."""
+
+
 @dataclass
 class History:
     """Scores per example, in normalised units. Entry ``i`` of each list is epoch ``i + 1``.
+
+    For a PDE solver, ``train`` and ``validation`` hold the relative residual at the collocation
+    points and at fresh ones, after each resolution or each twentieth of the steps.
 
     Attributes:
         train: The mean loss over the epoch's minibatches.
@@ -18,6 +25,8 @@ class History:
         best_epoch: The epoch whose weights were kept; 0 for the starting weights.
         diverged: Whether training stopped because the loss blew up.
         seconds: The wall-clock time.
+        error: The estimated relative error of a :class:`QEP` that its equation determines.
+        resolved: False if a PDE solve ended with an :class:`UnresolvedWarning`.
     """
 
     train: list[float] = field(default_factory=list)
@@ -26,3 +35,5 @@ class History:
     best_epoch: int = 0
     diverged: bool = False
     seconds: float = 0.0
+    error: float | None = None
+    resolved: bool = True

@@ -18,17 +18,19 @@ from ..arrays import Array, check_whole
 from ..infer.probing import depends_on_mode, evaluating
 from ..methods import Method
 from ..seeding import seeded
+from ..solvers import Solver
 from .batches import Batch, Validation, split
 from .history import DivergenceWarning, History
 from .schedules import SCHEDULES, Schedule
+from .solving import solve
 from .weights import Average, Snapshot
 
 _BLOW_UP = 30  # times the starting loss
 
 
 def fit(
-    method: Method,
-    x: Array | DataLoader[Any],
+    method: Method | Solver,
+    x: Array | DataLoader[Any] | None = None,
     y: Array | None = None,
     *,
     validation: Validation | None = None,
@@ -46,8 +48,11 @@ def fit(
     training diverges or is interrupted, the best weights so far are kept. Under the default
     schedule, the last weights are kept if their score is too near the best to tell them apart.
 
+    A PDE solver takes no data, since its problem holds them. :class:`QEP` is solved from the start
+    by Gauss-Newton steps. For a neural solver, an epoch is one step on all its points.
+
     Args:
-        method: For example a :class:`GenUQ`.
+        method: For example a :class:`GenUQ` or a :class:`QEP`.
         x: Inputs, examples first, or a ``DataLoader`` of ``(x, y)`` batches.
         y: Targets, examples first.
         validation: A pair ``(x, y)``, a ``DataLoader``, or the share of the examples to hold out
@@ -69,8 +74,10 @@ def fit(
         >>> len(history.validation)
         3
     """
-    if not isinstance(method, Method):
-        raise TypeError(f"fit trains a method such as GenUQ(net), not a {type(method).__name__}.")
+    if not isinstance(method, Method | Solver):
+        raise TypeError(
+            f"fit trains a method such as GenUQ(net), or a solver, not a {type(method).__name__}."
+        )
     if schedule not in SCHEDULES:
         raise ValueError(f"Unknown schedule {schedule!r}. Choose from {list(SCHEDULES)}.")
     for name, value in (("epochs", epochs), ("batch_size", batch_size)):
@@ -78,12 +85,24 @@ def fit(
             check_whole(value, name)
     if learning_rate is not None and not learning_rate > 0:
         raise ValueError(f"learning_rate must be positive, but is {learning_rate}.")
+    hide_progress = None if progress is None else not progress
     recipe, start = SCHEDULES[schedule], time.perf_counter()
     with seeded(seed, method.device), pyro.poutine.block(), pyro.validation_enabled(False):
+        if isinstance(method, Solver):
+            if schedule != "auto" or any(v is not None for v in (x, y, validation, batch_size)):
+                raise TypeError(
+                    "A solver takes no data, batches or schedule here. Give data to its problem, "
+                    "as pde.Observations."
+                )
+            history = solve(method, epochs, learning_rate, hide_progress)
+            history.seconds = time.perf_counter() - start
+            return history
+        if x is None:
+            raise TypeError("fit needs data: give arrays x and y, or a DataLoader of (x, y) pairs.")
         train, held = split(x, y, 0.15 if validation is None else validation, batch_size)
         if not method.outputs.fitted:
             method.normalize_batches(train)
-        trainer = _Trainer(method, train, held, recipe, progress)
+        trainer = _Trainer(method, train, held, recipe, hide_progress)
         epochs = epochs or recipe.epochs(trainer.steps_per_epoch)
         trainer.train(epochs, learning_rate or recipe.learning_rate)
     trainer.history.seconds = time.perf_counter() - start
@@ -104,10 +123,10 @@ class _Trainer:
         train: Iterable[Batch],
         held: Iterable[Batch] | None,
         schedule: Schedule,
-        progress: bool | None,
+        hide_progress: bool | None,
     ) -> None:
         self.method, self.batches, self.held, self.schedule = method, train, held, schedule
-        self.hide_progress = None if progress is None else not progress
+        self.hide_progress = hide_progress
         self.loss: nn.Module = method.loss(method.model, method.guide)
         self.history = History()
         self.validation_seed = int(torch.randint(2**31, ()))

@@ -1,0 +1,138 @@
+"""How wrong a level is, from residuals at fresh points and from the level before it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..pde.units import rms
+from ..solvers.check import UNRESOLVED, relative_residual
+from .level import Level
+from .sites import INLIERS
+from .system import System
+
+MISFIT = 3.0  # stated standard deviations that residuals may have, in the root mean square
+_FRESH = 1000  # points
+_SAFETY = 2.0
+_ROUGH = 0.02  # a relative residual
+_SLOWEST = 0.85  # the most that one level's error is taken to be of the last one's
+
+
+@dataclass
+class Check:
+    """A solved level, as seen at points that played no part in it.
+
+    Attributes:
+        level: The level.
+        fresh: Its terms at fresh points.
+        residuals: Their residuals.
+        relative: The worst relative residual there.
+        own: The same at the level's own points.
+        means: Each field at the test points, and the free parameters under ``""``.
+        stds: Their posterior standard deviations.
+        inflation: The factor by which those must grow to cover the discretisation error.
+        error: The estimated relative error of the solved fields.
+    """
+
+    level: Level
+    fresh: System
+    residuals: list[Tensor]
+    relative: float
+    own: float
+    means: dict[str, Tensor]
+    stds: dict[str, Tensor]
+    inflation: float = 1.0
+    error: float = math.inf
+
+    @classmethod
+    def of(cls, level: Level, points: Tensor) -> "Check":
+        """Check a level, with ``points`` for comparing it with others."""
+        problem, unknowns, free = level.problem, level.unknowns, level.system.free
+        fresh = System(problem, level.bases, level.setup.collocation(level.bases, _FRESH).placed())
+        parameters = problem.priors.values(unknowns[free])
+        share = INLIERS if level.sites.robust else 1
+        relative, own = (
+            relative_residual(
+                problem, s.placed, s.values(unknowns), parameters, level.scales, share
+            )
+            for s in (fresh, level.system)
+        )
+        means = {field: level.mean(field, points) for field in level.bases}
+        stds = {field: level.std(field, points) for field in level.bases}
+        if len(parameters):
+            means[""], stds[""] = unknowns[free], level.solution.root[free].norm(dim=1)
+        return cls(level, fresh, fresh.residuals(unknowns), relative, own, means, stds)
+
+    @property
+    def resolved(self) -> bool:
+        """Whether the steps converged, to something that roughly meets the equation."""
+        physics = self.level.sites.physics
+        as_stated = (
+            physics is not None
+            and not physics.learned
+            and self.level.misfit(self.residuals) < MISFIT
+        )
+        return self.level.solution.converged and (self.relative < UNRESOLVED or as_stated)
+
+    def calibrate(self, coarser: "Check") -> None:
+        """Learn from the coarser level how far such error bars are off, and estimate the error.
+
+        The posterior takes the residual for white noise, which it is not. The step between two
+        levels shows the coarser one's error, and so the factor that its error bars needed.
+        """
+        level, fields = self.level, self.level.problem.solved
+        ratio = min(self.gain_over(coarser), _SLOWEST)
+        # A field that the conditions leave free, such as a pressure, says nothing about the others.
+        fixed = [f for f in fields if self._relative(self.stds[f], f) < UNRESOLVED] or fields
+        steps = ((self.means[f] - coarser.means[f]).abs() / coarser.stds[f] for f in fixed)
+        needed = max(float(step.quantile(0.9)) for step in steps) / 1.645
+        # While the residual is large, both levels err alike, and the step shows only part of it.
+        needed /= 1 - ratio * min(1, self.relative / _ROUGH)
+        # After a leap in accuracy, the coarser level was in another regime and says little.
+        trust = min(1, 0.25 + ratio / 0.1)
+        # Where one mode dominates, the step is a single draw and can be small by luck. Only
+        # residuals that crowd into a few places, such as corners, justify much narrower bars.
+        scaled = level.scaled(self.residuals)
+        size = level.sites.size_of(scaled)
+        evenness = min(1, float(scaled.abs().median()) / 0.6745 / max(size, 1e-300))
+        overfit = max(1, size / (2 * level.sites.noises[0].core))
+        self.inflation = _SAFETY * overfit * max(needed**trust, 0.6 * evenness, 0.03)
+        self.error = max(self._relative(self.inflation * self.stds[f], f) for f in fields) / _SAFETY
+
+    def gain_over(self, other: "Check") -> float:
+        """The size of the fresh residuals, as a share of another level's."""
+        return self.level.misfit(self.residuals) / max(self.level.misfit(other.residuals), 1e-300)
+
+    def agrees_with(self, coarser: "Check") -> bool:
+        """Whether the data, and no longer the resolution, limit what is known."""
+        return all(
+            rms(self.means[name] - coarser.means[name]) < 0.5 * rms(std)
+            and rms(std) > 0.8 * rms(coarser.stds[name])
+            for name, std in self.stds.items()
+        )
+
+    def spare_amplitude(self, field: str) -> float:
+        """The spare weights' scale at which they would cause no more residual than there is."""
+        level, basis, most = self.level, self.level.bases[field], math.inf
+        variances = {}
+        for each, state, units in zip(
+            self.fresh.placed, self.fresh.linearised(level.unknowns), level.row_units, strict=True
+        ):
+            some = slice(None, None, math.ceil(len(each.points) / 100))
+            own = [i for i, read in enumerate(each.term.reads) if read.field == field]
+            features = basis.spare_features([each.term.reads[i] for i in own], each.points[some])
+            if own:
+                slopes = state.by_read[:, own, some] / units[:, None, None]
+                rows = torch.einsum(
+                    "rkn,knm->rnm", slopes, torch.stack(features)[..., len(basis) :]
+                )
+                variances[each.term] = rows.square().sum(-1).flatten()
+        for group, site in zip(level.problem.noise_groups, level.sites.noises, strict=True):
+            parts = [variances[term] for term in group if term in variances]
+            if parts and (caused := float(torch.cat(parts).mean().sqrt())):
+                most = min(most, site.core / caused)
+        return most
+
+    def _relative(self, std: Tensor, field: str) -> float:
+        return float(rms(std)) / max(float(rms(self.means[field])), self.level.scales[field])

@@ -1,0 +1,207 @@
+"""The problem at one resolution: bases, points, scales, and the solution there."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..pde import Problem
+from ..pde.collocation import Collocation
+from ..pde.names import Derivative
+from ..pde.terms import Linear
+from ..pde.units import Units, per_point, row_units
+from . import newton
+from .basis import Basis, coefficients, whitened
+from .settings import Settings, numbers
+from .sites import FLAT, ROUNDING, Site, Sites
+from .system import System, flat
+
+_POINTS = 2.5  # collocation points for each inducing point
+_HOPE = 0.03  # the noise of a level's first step, over the residual that it starts from
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all levels of one solve share."""
+
+    problem: Problem
+    settings: Settings
+    units: Units
+    device: torch.device
+
+    @property
+    def fixed_lengthscales(self) -> list[float] | None:
+        """The user's length-scales, in the unit box."""
+        lengths = self.problem.domain.lengths.tolist()
+        given = numbers(self.settings.lengthscale, len(lengths))
+        return given and [scale / length for scale, length in zip(given, lengths, strict=True)]
+
+    def basis(self, field: str) -> Basis:
+        """A basis without points yet."""
+        basis = Basis(self.problem.domain, self.settings.kernel_of(field, self.problem)).to(
+            self.device
+        )
+        basis.offset.fill_(0 if self.settings.amplitude else self.units.offsets[field])
+        return basis
+
+    def collocation(self, bases: dict[str, Basis], count: int | None = None) -> Collocation:
+        """Fresh points: by default, enough to determine the weights.
+
+        A face gets more of them where the axes along it are finely resolved.
+        """
+        settings, axes = self.settings, len(self.problem.domain.axes)
+        finest = max((bases[field] for field in self.problem.solved or bases), key=len)
+        given = None if count else settings.boundary_points
+        count = count or settings.collocation_points or round(_POINTS * len(finest)) + 20
+        along = finest.resolution()
+        density = 1.5 * (count / math.prod(along)) ** (1 - 1 / axes)
+        collocation = Collocation(self.problem).to(self.device)
+        collocation.draw(count, [given or math.ceil(density * math.prod(along) / n) for n in along])
+        return collocation
+
+
+class Level:
+    """A system with its scales and its present solution.
+
+    It starts from the coarser level's solution where that fits, and else from the guesses.
+    """
+
+    solution: newton.Solution
+
+    def __init__(self, setup: Setup, bases: dict[str, Basis], coarser: "Level | None") -> None:
+        self.setup, self.problem, self.bases = setup, setup.problem, bases
+        self.collocation = setup.collocation(bases)
+        self.system = System(self.problem, bases, self.collocation.placed())
+        self.scales = dict(setup.units.scales)
+        self.unknowns = self.fitted(self._guess, self.problem.priors.centre.to(setup.device))
+        residuals = self.system.residuals(self.unknowns)
+        for each, residual in zip(self.system.placed, residuals, strict=True):
+            each.check_finite(residual)
+        self._make_sites(setup.units.linear)
+        if coarser is not None and not self._inherit(coarser, residuals):
+            coarser = None
+        self.start_scales(self.system, coarser)
+
+    def solve(self) -> None:
+        """Take Gauss-Newton steps from the present unknowns."""
+        # A fine level starts near its solution, and its steps are costly.
+        most_steps = min(60, 10 + 15_000 // len(self.unknowns))
+        self.solution = newton.solve(self.system, self.sites, self.unknowns, most_steps)
+        self.unknowns = self.solution.unknowns
+
+    def mean(self, name: str | Derivative, points: Tensor, weights: Tensor | None = None) -> Tensor:
+        """A read of the present solution or, given ``weights``, of other functions in its basis."""
+        read = self.problem.names.derivative(name) if isinstance(name, str) else name
+        basis, root = self.bases[read.field], self.system.roots[read.field]
+        own = self.unknowns[self.system.columns[read.field]] if weights is None else weights
+        return basis.combine(read, basis.covariances([read], points)[0], coefficients(root, own))
+
+    def std(self, field: str, points: Tensor) -> Tensor:
+        """The posterior standard deviation of a field, without the spare points' share."""
+        (covariance,) = self.bases[field].covariances(
+            [self.problem.names.derivative(field)], points
+        )
+        features = whitened(self.system.roots[field], covariance)
+        return (features @ self.solution.root[self.system.columns[field]]).norm(dim=1)
+
+    def scaled(self, residuals: list[Tensor]) -> Tensor:
+        """The exact terms' residuals at any points, in this level's units."""
+        triples = zip(self.problem.terms, residuals, self.row_units, strict=True)
+        return flat([r / units[:, None] for term, r, units in triples if term.noise == 0])
+
+    def misfit(self, residuals: list[Tensor]) -> float:
+        """The typical size of :meth:`scaled`."""
+        return self.sites.size_of(self.scaled(residuals).nan_to_num(math.inf))
+
+    def replace(self, field: str, basis: Basis) -> None:
+        """Give one field another basis, with all its weights zero."""
+        parts = {name: self.unknowns[at] for name, at in self.system.columns.items()}
+        parts[field], free = basis.offset.new_zeros(len(basis)), self.unknowns[self.system.free]
+        self.bases[field], self.unknowns = basis, torch.cat([*parts.values(), free])
+        self.system.refresh(field)
+        for name, site in self.sites.priors.items():
+            fresh = self._prior(name)
+            site.where, site.units = fresh.where, fresh.units
+
+    def _guess(self, field: str, points: Tensor) -> Tensor:
+        if field in self.problem.guess:
+            return self.problem.guessed(field, points)
+        return torch.full_like(points[:, 0], self.setup.units.offsets[field])
+
+    def fitted(self, function: Callable[[str, Tensor], Tensor], free: Tensor) -> Tensor:
+        """Unknowns whose fields follow ``function`` in the domain."""
+        parts = [basis.fitted(partial(function, field)) for field, basis in self.bases.items()]
+        return torch.cat([*parts, free])
+
+    def _inherit(self, coarser: "Level", cold: list[Tensor]) -> bool:
+        unknowns = self.fitted(coarser.mean, coarser.unknowns[coarser.system.free])
+        linear = self.system.linearised(unknowns)
+        residuals = [state.residual for state in linear]
+        if not flat(residuals).isfinite().all():
+            return False
+        if self.problem.is_forward and self.misfit(residuals) > 3 * self.misfit(cold):
+            return False
+        self.unknowns, points = unknowns, self.problem.domain.interior(256).to(unknowns)
+        for field in self.problem.solved:
+            spread = float(coarser.mean(field, points).std())
+            self.scales[field] = max(spread, 1e-4 * self.scales[field])
+        self._make_sites(linear)
+        return True
+
+    def start_scales(self, system: System, coarser: "Level | None" = None) -> None:
+        """Set the sites' scales for a first step."""
+        residual = flat(system.residuals(self.unknowns))
+        for site, old in zip(self.sites, coarser.sites if coarser else self.sites, strict=True):
+            ratio = float(site.units[0] / old.units[0])
+            site.precision, site.core = old.precision * ratio**2, old.core / ratio
+        for site in self.sites.noises:
+            if site.learned and (coarser is None or site is self.sites.physics):
+                site.core = max(self.sites.size_of(residual[site.where] / site.units), ROUNDING)
+                site.precision = (_HOPE * site.core) ** -2
+        for field, site in self.sites.priors.items():
+            # The evidence has a second peak that calls everything noise. Start far from it.
+            lost = (
+                coarser is None or coarser.sites.priors[field].spent > len(coarser.bases[field]) / 2
+            )
+            site.precision = FLAT if self.sites.is_flat(field) else site.precision
+            if site.learned and self.problem.is_forward and lost:
+                site.precision = min(site.precision, (3e-6 / self.sites.noises[0].core) ** 2)
+
+    def _prior(self, field: str) -> Site:
+        at, given = self.system.columns[field], self.setup.settings.amplitude
+        where = torch.arange(at.start, at.stop, device=self.setup.device)
+        units = self.unknowns.new_full((len(where),), given or self.scales[field])
+        return Site(where, units, learned=given is None)
+
+    def _make_sites(self, linear: list[Linear]) -> None:
+        problem, settings = self.problem, self.setup.settings
+        lengths, given = problem.domain.lengths.tolist(), numbers(settings.noise, 2)
+        waves = {
+            field: [2 * n / length for n, length in zip(basis.resolution(), lengths, strict=True)]
+            for field, basis in self.bases.items()
+        }
+        self.row_units = []
+        for term, state in zip(problem.terms, linear, strict=True):
+            own = row_units(term, state, waves, self.scales)
+            self.row_units.append(
+                own.fill_(given[not term.is_equation]) if given and term.noise == 0 else own
+            )
+        parts = per_point(self.row_units, self.system.placed)
+        units = torch.cat(parts)
+        positions = torch.arange(len(units), device=units.device).split([len(p) for p in parts])
+        rows, noises = dict(zip(problem.terms, positions, strict=True)), []
+        for group in problem.noise_groups:
+            where, noise = torch.cat([rows[term] for term in group]), group[0].noise
+            first = problem.terms.index(group[0])
+            smooth = row_units(
+                group[0], linear[first], self.setup.units.wavenumbers, self.scales, stated=False
+            )
+            share = float((self.row_units[first] / smooth).max())
+            noises.append(Site(where, units[where], noise is None or not (noise or given), share))
+        priors = {field: self._prior(field) for field in self.bases}
+        self.sites = Sites(
+            self.system, priors, noises, settings.q, settings.likelihood == "pointwise"
+        )
