@@ -22,7 +22,7 @@ KERNELS: dict[str, Callable[..., DerivativeKernel]] = {
 }
 FINEST = 1e-15  # the least eigenvalue of the kernel that float64 still resolves well
 _JITTER = 1e-13
-_MARGIN = 2.0  # length-scales; points in the box alone leave errors 100 times larger at its faces
+_MARGIN = 2.0  # length-scales
 _SPARE = 0.3  # further points for each inducing point
 # Under SVI, a usual step in the points or the length-scales would scramble the features.
 _PACE, _LENGTHSCALE_PACE = 1e-3, 0.1
@@ -73,14 +73,18 @@ class Basis(Resizable):
         return list(self.kernel.lengthscale[0].tolist())
 
     @torch.no_grad()
-    def place(self, lengthscales: Sequence[float], count: int) -> None:
-        """Set the length-scales, and pick each next point where the earlier ones say least."""
+    def place(self, lengthscales: Sequence[float], count: int, beyond: bool = False) -> None:
+        """Set the length-scales, and pick each next point where the earlier ones say least.
+
+        Points ``beyond`` the box make a solve 100 times more accurate at its faces, but leave more
+        of the prior to the spare points.
+        """
         from scipy.linalg.lapack import dpstrf  # slow to import; torch has no pivoted Cholesky
 
         self.kernel.lengthscale = self.offset.new_tensor(lengthscales)
         # The same candidates for every trial, so that scores vary smoothly with the length-scales.
         candidates = SobolEngine(len(lengthscales)).draw(2 * count + 16).to(self.offset)
-        margins = (_MARGIN * self.kernel.lengthscale.clamp_max(0.5)) * self._smooth
+        margins = (_MARGIN * self.kernel.lengthscale.clamp_max(0.5)) * (beyond and self._smooth)
         candidates = (1 + 2 * margins) * candidates - margins
         gram = self.kernel.forward(candidates, candidates).cpu().numpy()
         _, pivots, rank, _ = dpstrf(gram.T, tol=_JITTER / 10, lower=1, overwrite_a=1)

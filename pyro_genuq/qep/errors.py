@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ..pde.units import rms
-from ..solvers.check import UNRESOLVED, relative_residual
+from ..solvers.check import UNRESOLVED, relative_residual, without_outliers
 from .level import Level
-from .sites import INLIERS
 from .system import System
 
 MISFIT = 3.0  # stated standard deviations that residuals may have, in the root mean square
@@ -28,7 +27,7 @@ class Check:
         fresh: Its terms at fresh points.
         residuals: Their residuals.
         relative: The worst relative residual there.
-        own: The same at the level's own points.
+        own: The equation's at the level's own points, outliers included.
         means: Each field at the test points, and the free parameters under ``""``.
         stds: Their posterior standard deviations.
         inflation: The factor by which those must grow to cover the discretisation error.
@@ -51,27 +50,35 @@ class Check:
         problem, unknowns, free = level.problem, level.unknowns, level.system.free
         fresh = System(problem, level.bases, level.setup.collocation(level.bases, _FRESH).placed())
         parameters = problem.priors.values(unknowns[free])
-        share = INLIERS if level.sites.robust else 1
-        relative, own = (
-            relative_residual(
-                problem, s.placed, s.values(unknowns), parameters, level.scales, share
-            )
-            for s in (fresh, level.system)
+        robust, residuals = level.sites.robust, fresh.residuals(unknowns)
+        relative = relative_residual(
+            problem, fresh.placed, fresh.values(unknowns), parameters, level.scales, robust
         )
+        own = relative_residual(
+            problem,
+            level.system.placed[:1],
+            level.system.values(unknowns)[:1],
+            parameters,
+            level.scales,
+        )
+        if robust:
+            pairs = zip(fresh.placed, residuals, strict=True)
+            residuals = [
+                without_outliers(*pair, problem) if pair[0].term.noise == 0 else pair[1]
+                for pair in pairs
+            ]
         means = {field: level.mean(field, points) for field in level.bases}
         stds = {field: level.std(field, points) for field in level.bases}
         if len(parameters):
             means[""], stds[""] = unknowns[free], level.solution.root[free].norm(dim=1)
-        return cls(level, fresh, fresh.residuals(unknowns), relative, own, means, stds)
+        return cls(level, fresh, residuals, relative, own, means, stds)
 
     @property
     def resolved(self) -> bool:
         """Whether the steps converged, to something that roughly meets the equation."""
         physics = self.level.sites.physics
         as_stated = (
-            physics is not None
-            and not physics.learned
-            and self.level.misfit(self.residuals) < MISFIT
+            physics is not None and not physics.learned and self._size(self.residuals) < MISFIT
         )
         return self.level.solution.converged and (self.relative < UNRESOLVED or as_stated)
 
@@ -86,23 +93,21 @@ class Check:
         # A field that the conditions leave free, such as a pressure, says nothing about the others.
         fixed = [f for f in fields if self._relative(self.stds[f], f) < UNRESOLVED] or fields
         steps = ((self.means[f] - coarser.means[f]).abs() / coarser.stds[f] for f in fixed)
-        needed = max(float(step.quantile(0.9)) for step in steps) / 1.645
+        needed = max(float(step.quantile(0.9)) for step in steps) / (1.645 * coarser._overfit())
         # While the residual is large, both levels err alike, and the step shows only part of it.
         needed /= 1 - ratio * min(1, self.relative / _ROUGH)
         # After a leap in accuracy, the coarser level was in another regime and says little.
         trust = min(1, 0.25 + ratio / 0.1)
         # Where one mode dominates, the step is a single draw and can be small by luck. Only
         # residuals that crowd into a few places, such as corners, justify much narrower bars.
-        scaled = level.scaled(self.residuals)
-        size = level.sites.size_of(scaled)
-        evenness = min(1, float(scaled.abs().median()) / 0.6745 / max(size, 1e-300))
-        overfit = max(1, size / (2 * level.sites.noises[0].core))
-        self.inflation = _SAFETY * overfit * max(needed**trust, 0.6 * evenness, 0.03)
+        middle = float(torch.cat(level.scaled(self.residuals)).abs().median()) / 0.6745
+        evenness = min(1, middle / max(self._size(self.residuals), 1e-300))
+        self.inflation = _SAFETY * self._overfit() * max(needed**trust, 0.6 * evenness, 0.03)
         self.error = max(self._relative(self.inflation * self.stds[f], f) for f in fields) / _SAFETY
 
     def gain_over(self, other: "Check") -> float:
         """The size of the fresh residuals, as a share of another level's."""
-        return self.level.misfit(self.residuals) / max(self.level.misfit(other.residuals), 1e-300)
+        return self._size(self.residuals) / max(self._size(other.residuals), 1e-300)
 
     def agrees_with(self, coarser: "Check") -> bool:
         """Whether the data, and no longer the resolution, limit what is known."""
@@ -133,6 +138,13 @@ class Check:
             if parts and (caused := float(torch.cat(parts).mean().sqrt())):
                 most = min(most, site.core / caused)
         return most
+
+    def _size(self, residuals: list[Tensor]) -> float:
+        return float(rms(torch.cat(self.level.scaled(residuals))))
+
+    def _overfit(self) -> float:
+        """How far the fresh residuals exceed what the level's noise allows for."""
+        return max(1, self._size(self.residuals) / (2 * self.level.sites.noises[0].core))
 
     def _relative(self, std: Tensor, field: str) -> float:
         return float(rms(std)) / max(float(rms(self.means[field])), self.level.scales[field])

@@ -16,7 +16,7 @@ from ..pde.units import Units, per_point, row_units
 from . import newton
 from .basis import Basis, coefficients, whitened
 from .settings import Settings, numbers
-from .sites import FLAT, ROUNDING, Site, Sites
+from .sites import ROUNDING, Site, Sites
 from .system import System, flat
 
 _POINTS = 2.5  # collocation points for each inducing point
@@ -107,14 +107,18 @@ class Level:
         features = whitened(self.system.roots[field], covariance)
         return (features @ self.solution.root[self.system.columns[field]]).norm(dim=1)
 
-    def scaled(self, residuals: list[Tensor]) -> Tensor:
+    def scaled(self, residuals: list[Tensor]) -> list[Tensor]:
         """The exact terms' residuals at any points, in this level's units."""
         triples = zip(self.problem.terms, residuals, self.row_units, strict=True)
-        return flat([r / units[:, None] for term, r, units in triples if term.noise == 0])
+        return [
+            (r / units[:, None]).flatten().nan_to_num(math.inf)
+            for term, r, units in triples
+            if term.noise == 0
+        ]
 
     def misfit(self, residuals: list[Tensor]) -> float:
         """The typical size of :meth:`scaled`."""
-        return self.sites.size_of(self.scaled(residuals).nan_to_num(math.inf))
+        return self.sites.size_of(self.scaled(residuals))
 
     def replace(self, field: str, basis: Basis) -> None:
         """Give one field another basis, with all its weights zero."""
@@ -159,14 +163,13 @@ class Level:
             site.precision, site.core = old.precision * ratio**2, old.core / ratio
         for site in self.sites.noises:
             if site.learned and (coarser is None or site is self.sites.physics):
-                site.core = max(self.sites.size_of(residual[site.where] / site.units), ROUNDING)
+                site.core = max(self.sites.size_of(site.parts(residual)), ROUNDING)
                 site.precision = (_HOPE * site.core) ** -2
         for field, site in self.sites.priors.items():
             # The evidence has a second peak that calls everything noise. Start far from it.
             lost = (
                 coarser is None or coarser.sites.priors[field].spent > len(coarser.bases[field]) / 2
             )
-            site.precision = FLAT if self.sites.is_flat(field) else site.precision
             if site.learned and self.problem.is_forward and lost:
                 site.precision = min(site.precision, (3e-6 / self.sites.noises[0].core) ** 2)
 
@@ -200,7 +203,15 @@ class Level:
                 group[0], linear[first], self.setup.units.wavenumbers, self.scales, stated=False
             )
             share = float((self.row_units[first] / smooth).max())
-            noises.append(Site(where, units[where], noise is None or not (noise or given), share))
+            noises.append(
+                Site(
+                    where,
+                    units[where],
+                    noise is None or not (noise or given),
+                    share,
+                    [len(rows[term]) for term in group],
+                )
+            )
         priors = {field: self._prior(field) for field in self.bases}
         self.sites = Sites(
             self.system, priors, noises, settings.q, settings.likelihood == "pointwise"

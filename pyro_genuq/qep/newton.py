@@ -63,6 +63,10 @@ class Gaussian:
         volume = (self.triangle.diagonal().abs() / self.ridge).log().sum()
         return self.energy(unknowns, torch.zeros_like(self.residual)) + 2 * float(volume)
 
+    def response(self, residual: Tensor) -> Tensor:
+        """How far this much more residual would move the mean."""
+        return self._solve(residual, torch.zeros_like(self.start))
+
     def advanced(self) -> tuple[Tensor, float]:
         """The unknowns after the longest share of the step that helps, and that share."""
         before, share = self.energy(self.start, self.residual), 1.0
@@ -83,7 +87,7 @@ class Gaussian:
                 break
             best = unknowns, energy
             bend = residual - aim - self.jacobian @ (unknowns - straight)
-            unknowns = straight + self._solve(bend, torch.zeros_like(straight))
+            unknowns = straight + self.response(bend)
         return best
 
     def _solve(self, residual: Tensor, pull: Tensor) -> Tensor:
@@ -98,16 +102,14 @@ class Solution:
 
     unknowns: Tensor
     root: Tensor  # of the covariance
-    steps: int
     converged: bool
     linear: bool  # whether the slopes never changed
 
 
 def solve(system: System, sites: Sites, unknowns: Tensor, most_steps: int) -> Solution:
     """Alternate between a step and an update of the sites' scales, until neither matters."""
-    linear, jacobian, steps, converged = system.linearised(unknowns), None, 0, False
-    constant = True
-    while steps < most_steps and not converged:
+    linear, jacobian, constant = system.linearised(unknowns), None, True
+    for _ in range(most_steps):
         residual = flat([state.residual for state in linear])
         jacobian = system.jacobian(linear, unknowns) if jacobian is None else jacobian
         sites.bound_noise(jacobian, residual)
@@ -118,12 +120,20 @@ def solve(system: System, sites: Sites, unknowns: Tensor, most_steps: int) -> So
         drift = sites.update(gaussian, root, unknowns, residual)
         if not all(map(_same_slopes, earlier, linear)) or len(system.problem.priors):
             jacobian, constant = None, False
-        settled = gaussian.decrement < sites.negligible
-        converged, steps = settled and drift < sites.steady, steps + 1
-        if not share and drift < sites.steady:
-            converged = settled or sites.at_rounding_level()
+        if drift < sites.steady and (gaussian.decrement < sites.negligible or not share):
             break
-    return Solution(unknowns, root, steps, converged, constant)
+    if (outliers := sites.outliers(residual)).any():
+        # Each outlier keeps a bounded pull, and many on one side add up to a bias.
+        root = widened(root, gaussian.response(outliers)[None])
+    # Rounding, or weights that creep, can keep up steps that stay within the error bars.
+    converged = gaussian.decrement < 4 + 3 * sites.negligible or sites.at_rounding_level()
+    return Solution(unknowns, root, converged, constant)
+
+
+def widened(root: Tensor, directions: Tensor) -> Tensor:
+    """A triangular root of the covariance plus the outer products of the rows of ``directions``."""
+    triangle: Tensor = torch.linalg.qr(torch.cat([root.T, directions]), mode="r").R
+    return triangle.T
 
 
 def _same_slopes(one: Linear, other: Linear) -> bool:

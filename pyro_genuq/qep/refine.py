@@ -44,7 +44,7 @@ def untrained(setup: Setup) -> tuple[Level, float]:
     gaussian = newton.Gaussian(
         system, level.sites, system.jacobian(linear, unknowns), residual, unknowns
     )
-    level.solution = newton.Solution(unknowns, gaussian.root(), 0, converged=False, linear=False)
+    level.solution = newton.Solution(unknowns, gaussian.root(), converged=False, linear=False)
     return level, (gaussian.decrement / len(unknowns)) ** 0.5
 
 
@@ -70,7 +70,7 @@ def refine(setup: Setup, report: Callable[[Check], None]) -> Check:
         # Two coarse levels can agree by both missing what the data show.
         ripe = size > sizes[-1] / 6 and level.sites.excess_misfit() < 1.5
         settled = ripe and last is not None and not problem.is_forward and check.agrees_with(last)
-        if unsearched and (level.sites.sharp() or settled or size == sizes[-1]):
+        if unsearched and (level.sites.sharp or settled or size == sizes[-1]):
             for scan in (True, False) if problem.equation else (True,):
                 for field in inferred:
                     Search(level, field).run(scan)
@@ -144,7 +144,9 @@ def _basis(setup: Setup, field: str, size: int, coarser: Level | None, points: T
     least = (
         _SVI_FINEST if setup.settings.amplitude else least
     )  # the last features need room to grow
-    basis.place(fixed or basis.longest(shape, size, least), size)
+    basis.place(
+        fixed or basis.longest(shape, size, least), size, beyond=not setup.settings.amplitude
+    )
     return basis
 
 

@@ -1,25 +1,29 @@
 """The scales of the prior and of the noise, and how a solve learns them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ..pde.units import rms
 from .likelihood import Pointwise, joint_weight, pointwise_weights
 from .system import System
 
 if TYPE_CHECKING:
     from .newton import Gaussian
 
+_OUTLIER = 4.0  # scales
 _LOUDEST = 1e-3  # noise of a forward problem, over the amplitude
-_SHARPER = 0.1  # the equation's least noise in an inverse problem, over the data's, mode for mode
-FLAT = 1e-12  # the precision of a prior that says nothing
+# The equation's least noise in an inverse problem, over the data's, mode for mode. Without enough
+# conditions it is looser, or its discretisation would rule out solutions that the data show.
+_SHARPER, _SHARPER_IF_OPEN = 0.01, 0.1
+_FLAT = 1e-12  # the precision of a prior that says nothing
 ROUNDING = 1e-13  # the least noise, in a site's units
 _SMALL = 1e-8  # a residual of which rounding may be a good part
-INLIERS, _THEIR_QUANTILE = 0.8, 1.2816  # the share that sets a robust scale, and a normal's
+_INLIERS, _THEIR_QUANTILE = 0.8, 1.2816  # the share that sets a robust scale, and a normal's
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Site:
         units: Their nominal scales.
         learned: Whether the scale is learned, or ``units`` is the one that the user gave.
         share: The relative error in a smooth field that causes a residual of one such unit.
+        counts: How many of the residuals belong to each of its terms.
         precision: In those units.
         core: The size of a residual beyond which the pointwise likelihood trusts it less.
         squares: The sum of their squared means, in those units.
@@ -42,6 +47,7 @@ class Site:
     units: Tensor
     learned: bool
     share: float = 1.0
+    counts: Sequence[int] = ()
     precision: float = 1.0
     core: float = 1.0
     squares: float = 0.0
@@ -50,6 +56,10 @@ class Site:
 
     def __len__(self) -> int:
         return len(self.where)
+
+    def parts(self, residual: Tensor) -> Sequence[Tensor]:
+        """Each of its terms' residuals, in its units."""
+        return (residual[self.where] / self.units).split(list(self.counts))
 
     @property
     def scale(self) -> float:
@@ -82,7 +92,8 @@ class Sites:
         self.solved = sum(len(priors[field]) for field in problem.solved)  # they come first
         self.physics = noises[0] if problem.equation else None
         self.inverse = self.physics is not None and not problem.is_forward
-        self.floor, self._coarse = 0.0, True
+        self.floor, self._binding = 0.0, False
+        self.sharp = self.physics is None  # whether it is resolved as well as the data can use
         ends = torch.tensor([each.term.rows * len(each.points) for each in system.placed])
         stated = torch.tensor([each.term.points is None for each in system.placed])
         self._stated = stated.repeat_interleave(ends).to(noises[0].where.device)
@@ -95,12 +106,8 @@ class Sites:
     def is_flat(self, field: str) -> bool:
         """Whether the field has a flat prior."""
         problem = self.system.problem
-        return (
-            self.inverse
-            and self.priors[field].learned
-            and field in problem.solved
-            and problem.is_closed
-        )
+        determined = self._binding and field in problem.solved and problem.is_closed
+        return determined and self.priors[field].learned
 
     def prior_precisions(self) -> Tensor:
         """One for each weight."""
@@ -116,6 +123,14 @@ class Sites:
                 found[site.where] *= pointwise_weights(self.q, standardised)
         return found
 
+    def outliers(self, residual: Tensor) -> Tensor:
+        """The residuals that the pointwise likelihood all but disowns, and zero for the rest."""
+        found = torch.zeros_like(residual)
+        for site in self.noises if self.robust else []:
+            own = residual[site.where]
+            found[site.where] = own * (own.abs() > _OUTLIER * site.core * site.units)
+        return found
+
     def surprise(self, residual: Tensor, row_weights: Tensor) -> float:
         """Twice the negative log-likelihood of the residuals, up to a constant."""
         total = 0.0
@@ -123,17 +138,22 @@ class Sites:
             values = residual[site.where] / site.units
             if self.pointwise and site is not self.physics:
                 law = Pointwise(torch.full_like(values, site.precision**-0.5), self.q)
-                total -= 2 * float(law.log_prob(values))
+                # Uncapped, outliers would reward a worse fit for the larger scale that it brings.
+                cap = _OUTLIER * site.precision**-0.5 if self.robust else math.inf
+                total -= 2 * float(law.log_prob(values.clamp(-cap, cap)))
             else:
                 squares = (row_weights * residual)[site.where].square().sum()
                 total += float(squares) - len(site) * math.log(site.precision)
         return total
 
-    def size_of(self, values: Tensor) -> float:
-        """The typical size of residuals, which for the pointwise likelihood ignores outliers."""
+    def size_of(self, parts: Sequence[Tensor]) -> float:
+        """The typical size of some terms' residuals. The pointwise likelihood ignores outliers.
+
+        A whole term is never an outlier, or a solution of zero could disown the initial condition.
+        """
         if self.robust:
-            return float(values.abs().quantile(INLIERS)) / _THEIR_QUANTILE
-        return float(values.square().mean().sqrt())
+            return max(float(part.abs().quantile(_INLIERS)) for part in parts) / _THEIR_QUANTILE
+        return float(rms(torch.cat(list(parts))))
 
     def bound_noise(self, jacobian: Tensor, residual: Tensor) -> None:
         """In an inverse problem, keep the equation's noise above the discretisation error.
@@ -149,14 +169,19 @@ class Sites:
         rows = torch.cat(columns, 1) * weights[:, None]
         units = torch.cat([self.priors[field].units for field in self.system.problem.solved])
         ridge = rows.new_zeros(rows.shape[1])
-        ridge[:count] = FLAT**0.5 / units
+        ridge[:count] = _FLAT**0.5 / units
         triangle = torch.linalg.qr(torch.cat([rows[stated], ridge.diag()]), mode="r").R
         floor = max(float(triangle[-1, -1].abs()) / site.precision**0.5, _SMALL)
         # An equation far more precise than the data adds nothing, and makes the steps short.
         noises = (o.core * o.share * (len(site) / len(o)) ** 0.5 for o in self.noises[1:])
         data = min(noises, default=0) / site.share
-        self.floor, self._coarse = max(floor, _SHARPER * data), floor > 0.5 * data
-        size = self.size_of(residual[site.where] / site.units)
+        least = data * (_SHARPER if self.system.problem.is_closed else _SHARPER_IF_OPEN)
+        self.floor, self.sharp = max(floor, least), floor < 0.5 * data
+        # While the equation is much looser than the data, a flat prior would overfit them.
+        self._binding |= floor < 2 * data or not data
+        for field in filter(self.is_flat, self.priors):
+            self.priors[field].precision = _FLAT
+        size = self.size_of(site.parts(residual))
         site.core = max(self.floor, size)
         site.precision = site.core**-2
 
@@ -168,7 +193,7 @@ class Sites:
         self.measure(gaussian, root, unknowns, residual)
         for field, site in self.priors.items():
             if self.is_flat(field):
-                site.precision = FLAT
+                site.precision = _FLAT
             else:
                 self.update_prior(site)
             if site.learned and self.system.problem.is_forward and self.noises[0].learned:
@@ -181,7 +206,7 @@ class Sites:
             abs(math.log(site.precision / old)) / 2 for site, old in zip(self, before, strict=True)
         ]
         if self.inverse and self.physics is not None and self.physics.learned:
-            size = self.size_of(residual[self.physics.where] / self.physics.units)
+            size = self.size_of(self.physics.parts(residual))
             drifts.append(abs(math.log(max(self.floor, size) * self.physics.precision**0.5)))
         return max(drifts)
 
@@ -196,7 +221,7 @@ class Sites:
         left = len(unknowns) - float(by_prior.sum())  # the degrees of freedom add up
         for site in reversed(self.noises):
             site.squares = float((residual[site.where] / site.units).square().sum())
-            site.typical = self.size_of(residual[site.where] / site.units)
+            site.typical = self.size_of(site.parts(residual))
             if site is not self.noises[0]:
                 rows = gaussian.row_weights[site.where, None] * gaussian.jacobian[site.where]
                 site.spent = float((rows @ root).square().sum())
@@ -206,7 +231,7 @@ class Sites:
     def update_prior(self, site: Site) -> None:
         """Re-estimate one field's amplitude."""
         if site.learned:  # one more weight of the nominal size keeps it from collapsing to zero
-            site.precision = max((len(site) - site.spent + 1) / (site.squares + 1), FLAT)
+            site.precision = max((len(site) - site.spent + 1) / (site.squares + 1), _FLAT)
         else:
             site.precision = joint_weight(self.q, site.squares, site.spent, len(site))
 
@@ -215,16 +240,12 @@ class Sites:
         if site.learned:
             spare = max(len(site) - site.spent, 0.1) / len(site)
             site.core = max(
-                self.size_of(residual[site.where] / site.units) / spare**0.5,
+                self.size_of(site.parts(residual)) / spare**0.5,
                 ROUNDING if site is self.physics else _SMALL,
             )
             site.precision = site.core**-2
         elif not self.pointwise:
             site.precision = joint_weight(self.q, site.squares, site.spent, len(site))
-
-    def sharp(self) -> bool:
-        """Whether the equation is resolved as well as the data can use."""
-        return self.physics is None or not self._coarse
 
     def excess_misfit(self) -> float:
         """The most that any data miss the solution by, in units of the noise stated for them."""

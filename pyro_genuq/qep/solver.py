@@ -260,7 +260,8 @@ class QEP(Solver):
 
     def _keep_scales(self, check: Check) -> None:
         if self.options.amplitude is None:
-            for field, basis in self.bases.items():
+            for field in self.problem.solved:
+                basis = self.bases[field]
                 most = check.spare_amplitude(field) / float(basis.log_amplitude.exp())
                 basis.spare_amplitude.fill_(min(1.0, most))
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .errors import MISFIT, Check
+from .newton import widened
 
 _POOR = 0.05  # an estimated relative error that deserves a warning
 
@@ -24,7 +25,7 @@ def verdict(check: Check) -> tuple[Tensor, float | None, str | None]:
             "that the conditions agree, or raise inducing_points"
         )
     if trouble:
-        root, error = _widened(check, root), error and max(error, 1.0)
+        root, error = _doubted(check, root), error and max(error, 1.0)
     elif error is not None and error > _POOR:
         trouble = (
             f"is unresolved: its estimated error is {error:.0%}. Check that the conditions "
@@ -39,7 +40,7 @@ def verdict(check: Check) -> tuple[Tensor, float | None, str | None]:
     return root, error, trouble
 
 
-def _widened(check: Check, root: Tensor) -> Tensor:
+def _doubted(check: Check, root: Tensor) -> Tensor:
     """Add a prior for each field that grows with the residual, and each parameter's own."""
     level = check.level
     share = max(min(2 * check.relative, 10), not level.solution.converged)
@@ -50,4 +51,4 @@ def _widened(check: Check, root: Tensor) -> Tensor:
         for field, basis in level.bases.items()
     ]
     spreads = torch.cat([share * torch.cat(parts), level.problem.priors.spread.to(root)])
-    return torch.linalg.qr(torch.cat([root.T, spreads.diag()]), mode="r").R.T
+    return widened(root, spreads.diag())

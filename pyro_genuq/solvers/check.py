@@ -12,13 +12,25 @@ from ..pde.units import rms
 UNRESOLVED = 0.1  # the relative residual above which a solution says little
 
 
+def without_outliers(each: Placed, residual: Tensor, problem: Problem) -> Tensor:
+    """Each residual's size, as the third least among the seven nearest points.
+
+    Outliers in data stand alone, and vanish. An unresolved front has neighbours, and stays.
+    """
+    if len(each.points) < 7:
+        return residual
+    unit = problem.domain.to_unit(each.points)
+    nearest = [torch.cdist(part, unit).topk(7, largest=False).indices for part in unit.split(1024)]
+    return residual.abs()[:, torch.cat(nearest)].kthvalue(3).values
+
+
 def relative_residual(
     problem: Problem,
     placed: list[Placed],
     values: list[Tensor],
     parameters: Tensor,
     scales: dict[str, float],
-    share: float = 1.0,
+    outliers: bool = False,
 ) -> float:
     """The worst exact row's residual, over the size of the parts that should cancel in it.
 
@@ -28,7 +40,7 @@ def relative_residual(
         values: Their reads.
         parameters: Its scalars.
         scales: The size of each field. A part counts as no less, since in ``u_xx = 0`` all vanish.
-        share: Of the points, those with the least residuals, that count.
+        outliers: Leave out isolated large residuals.
     """
     lengths, worst = problem.domain.lengths.tolist(), 0.0
     for each, reads in zip(placed, values, strict=True):
@@ -43,6 +55,6 @@ def relative_residual(
             for read, value in zip(each.term.reads, reads, strict=True)
         ]
         sizes = rms((linear.by_read.abs() * torch.stack(parts)).sum(1))
-        kept = linear.residual.abs().sort(1).values[:, : math.ceil(share * len(each.points))]
+        kept = without_outliers(each, linear.residual, problem) if outliers else linear.residual
         worst = max(worst, float((rms(kept) / sizes).nan_to_num(0).max()))
     return worst
