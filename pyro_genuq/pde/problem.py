@@ -104,6 +104,11 @@ class Problem:
         return tuple(sorted(self.fields, key=rank, reverse=True)[: equation.rows])
 
     @property
+    def solved_first(self) -> tuple[str, ...]:
+        """All the fields, starting with :attr:`solved`."""
+        return tuple(dict.fromkeys((*self.solved, *self.fields)))
+
+    @property
     def is_forward(self) -> bool:
         """Whether there is nothing to infer: no coefficient, no parameter and no noisy data."""
         exact = all(term.noise == 0 for term in self.terms)

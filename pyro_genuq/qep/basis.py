@@ -137,7 +137,7 @@ class Basis(Resizable):
         if kept and not key.requires_grad and kept[0].device == key.device and kept[0].equal(key):
             return kept[1]
         gram = self.kernel.forward(points, points)
-        root = torch.linalg.cholesky(gram + _JITTER * torch.eye(len(gram)).to(gram))
+        root = torch.linalg.cholesky(gram + torch.full_like(gram[0], _JITTER).diag())
         if not key.requires_grad and not root.is_inference():
             self._roots[spare] = key, root
         return root
@@ -189,7 +189,7 @@ class Basis(Resizable):
             return values.new_zeros(len(self))
         read = Derivative("", (0,) * points.shape[1])
         features = whitened(self.root(), self.covariances([read], points)[0])
-        gram = features.T @ features + 1e-12 * torch.eye(len(self)).to(values)
+        gram = features.T @ features + values.new_full((len(self),), 1e-12).diag()
         return torch.linalg.solve(gram, features.T @ values)
 
     def _points(self, spare: bool) -> Tensor:

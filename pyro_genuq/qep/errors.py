@@ -111,7 +111,7 @@ class Check:
 
     def agrees_with(self, coarser: "Check") -> bool:
         """Whether the data, and no longer the resolution, limit what is known."""
-        return all(
+        return self.level.sites.excess_misfit() < MISFIT / 2 and all(
             rms(self.means[name] - coarser.means[name]) < 0.5 * rms(std)
             and rms(std) > 0.8 * rms(coarser.stds[name])
             for name, std in self.stds.items()

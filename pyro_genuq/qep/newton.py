@@ -47,7 +47,7 @@ class Gaussian:
 
     def root(self) -> Tensor:
         """An upper triangular root of the covariance."""
-        eye = torch.eye(len(self.step)).to(self.step)
+        eye = torch.ones_like(self.step).diag()
         return solve_triangular(self.triangle, eye, upper=True)
 
     def energy(self, unknowns: Tensor, residual: Tensor) -> float:
@@ -126,8 +126,8 @@ def solve(system: System, sites: Sites, unknowns: Tensor, most_steps: int) -> So
         # Each outlier keeps a bounded pull, and many on one side add up to a bias.
         root = widened(root, gaussian.response(outliers)[None])
     # Rounding, or weights that creep, can keep up steps that stay within the error bars.
-    converged = gaussian.decrement < 4 + 3 * sites.negligible or sites.at_rounding_level()
-    return Solution(unknowns, root, converged, constant)
+    small = gaussian.decrement < 4 + 3 * sites.negligible or sites.at_rounding_level()
+    return Solution(unknowns, root, small or constant, constant)
 
 
 def widened(root: Tensor, directions: Tensor) -> Tensor:

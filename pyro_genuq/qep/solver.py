@@ -105,8 +105,7 @@ class QEP(Solver):
     @property
     def bases(self) -> dict[str, Basis]:
         """Each field's kernel and inducing points, in the unit box."""
-        fields = dict.fromkeys((*self.problem.solved, *self.problem.fields))
-        return dict(zip(fields, self.processes, strict=True))  # type: ignore[arg-type]
+        return dict(zip(self.problem.solved_first, self.processes, strict=True))  # type: ignore[arg-type]
 
     def prior(self) -> Latents:
         sites = {}
