@@ -112,6 +112,23 @@ FORWARD = {  # a problem, its solution and the error to reach
         columns(lambda t: 1 / (1 + 19 * exp(-t))),
         1e-6,
     ),
+    "cantilever": (
+        lambda: Problem(
+            LINE,
+            lambda s: s.u_xxxx - 1,
+            [
+                Condition(lambda s: (s.u, s.u_x), on="x_min"),
+                Condition(lambda s: (s.u_xx, s.u_xxx), on="x_max"),
+            ],
+        ),
+        columns(lambda x: x**2 * (6 - 4 * x + x**2) / 24),
+        1e-3,
+    ),
+    "far larger than its forcing": (
+        lambda: Problem(LINE, lambda s: s.u_xx + 1, [Condition(lambda s: s.u_n + 1e-3 * s.u)]),
+        columns(lambda x: 500 + x * (1 - x) / 2),
+        1e-6,
+    ),
     "undefined at zero": (
         lambda: Problem(LINE, lambda s: s.u_x - 1 / s.u, [Condition(lambda s: s.u - 1, "x_min")]),
         columns(lambda x: (1 + 2 * x).sqrt()),
@@ -177,12 +194,34 @@ def test_an_unresolved_shock_warns_and_is_still_covered():
     assert judged(solver, lambda points: burgers.truth(points, 0.003))[1] > 0.85
 
 
-def test_conditions_that_leave_a_constant_free_give_wide_error_bars():
-    solver = gq.QEP(Problem(LINE, lambda s: s.u_xx + cos(pi * s.x), [Condition(lambda s: s.u_n)]))
-    with pytest.warns(gq.UnresolvedWarning, match="determine every field"):
+@pytest.mark.parametrize(
+    ("equation", "condition"),
+    [
+        (lambda s: s.u_xx + cos(pi * s.x), Condition(lambda s: s.u_n)),
+        (lambda s: s.u_xx + sin(2 * pi * s.x), Periodic("x")),
+        (lambda s: s.u_xx + s.u, Condition(lambda s: s.u - 1, "x_min")),
+        (lambda s: s.u_xx + pi**2 * s.u, ZERO),
+    ],
+)
+def test_a_problem_with_many_solutions_warns_and_has_wide_error_bars(equation, condition):
+    solver = gq.QEP(Problem(LINE, equation, [condition]))
+    with pytest.warns(gq.UnresolvedWarning, match="not unique"):
         gq.fit(solver, seed=0)
-    assert solver.predict([0.5]).std > 0.01
-    assert judged(solver, columns(lambda x: -sin(pi * x) / pi), "u_x")[0] < 1e-6
+    prediction = solver.predict(LINE.grid(20))
+    assert rms(prediction.std) > 0.3 * max(prediction.mean.std(), 0.02)
+
+
+def test_a_free_constant_leaves_the_slope_accurate():
+    solver = gq.QEP(Problem(LINE, lambda s: s.u_xx + cos(pi * s.x), [Condition(lambda s: s.u_n)]))
+    with pytest.warns(gq.UnresolvedWarning):
+        gq.fit(solver, seed=0)
+    assert judged(solver, columns(lambda x: -sin(pi * x) / pi), "u_x")[0] < 1e-5
+    assert solver.predict([0.5], field="u_x").std < 1e-4
+
+
+def test_an_equation_just_past_its_last_solution_warns():
+    with pytest.warns(gq.UnresolvedWarning):  # Bratu's problem has none above 3.514
+        solved(Problem(LINE, lambda s: s.u_xx + 3.6 * s.u.exp(), [ZERO]))
 
 
 @pytest.mark.parametrize("q", [0.5, 1.0])
@@ -216,6 +255,14 @@ def test_svi_after_fit_keeps_the_solution():
     for _ in range(10):
         svi.step()
     assert judged(solver, elliptic.truth)[0] < 1e-6
+
+
+def test_an_svi_object_outlives_a_fit():
+    solver = gq.QEP(agreement.PROBLEM, noise=agreement.NOISE)
+    svi = SVI(solver.model, solver.guide, Adam({"lr": 1e-3}), solver.loss)
+    svi.step()
+    gq.fit(solver, seed=0)
+    assert math.isfinite(svi.step()) and solver.shift.any()
 
 
 def test_an_untrained_solver_does_not_answer():

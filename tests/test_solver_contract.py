@@ -32,13 +32,13 @@ POINTS = torch.linspace(0, 2, 20, dtype=torch.float64)[:, None]
 TRUTH = torch.exp(-1.5 * POINTS[:, 0])
 
 
-def decay(start=1.0):
+def decay(start=1.0, prior=None, points=POINTS):
     return Problem(
         Box(t=(0, 2)),
         lambda s: s.u_t + s.rate * s.u,
         [Condition(lambda s: s.u - start, on="t_min")],
-        parameters={"rate": dist.LogNormal(0.0, 1.0)},
-        observations=[Observations("u", POINTS, TRUTH + 0.01 * (9 * POINTS[:, 0]).sin(), 0.01)],
+        parameters={"rate": prior or dist.LogNormal(0.0, 1.0)},
+        observations=[Observations("u", points, TRUTH + 0.01 * (9 * POINTS[:, 0]).sin(), 0.01)],
     )
 
 
@@ -128,6 +128,10 @@ def test_a_file_gives_the_same_draws_but_only_with_its_problem(name, tmp_path):
         gq.load(path)
     with pytest.raises(ValueError, match="differs in the condition 0"):
         gq.load(path, problem=decay(start=1.01))
+    with pytest.raises(ValueError, match="differs in the prior of rate"):
+        gq.load(path, problem=decay(prior=dist.Uniform(0.0, 10.0)))
+    with pytest.raises(ValueError, match="differs in the observations 0"):
+        gq.load(path, problem=decay(points=POINTS.flip(0)))
 
 
 def test_pyro_sees_the_structure_of_the_model(name):

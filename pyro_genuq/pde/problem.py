@@ -214,7 +214,8 @@ class Problem:
             return read - values.to(read)
 
         name = f"observations {index} (of {data.field})"
-        return Term(name, misfit, self.names, (), points.detach().cpu().clone(), data.noise)
+        noise = None if data.noise is None else float(data.noise)
+        return Term(name, misfit, self.names, (), points.detach().cpu().clone(), noise)
 
     def _check_unknowns(self) -> None:
         if self.equation is None and all(term.points is None for term in self.terms):

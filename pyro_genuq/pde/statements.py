@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..arrays import Array
 
 Residual = Callable[[Any], Any]  # from a State to a tensor, or to a tuple of them
@@ -61,5 +63,7 @@ class Observations:
     noise: float | None = None
 
     def __post_init__(self) -> None:
+        if self.noise is not None and np.ndim(self.noise):
+            raise ValueError("noise is one number. Give each noise level its own Observations.")
         if self.noise is not None and not 0 <= self.noise < math.inf:
             raise ValueError(f"noise is a standard deviation, so it cannot be {self.noise}.")

@@ -111,7 +111,14 @@ class Placed:
 
     def _call(self, read: Callable[[Derivative], Tensor], parameters: Tensor) -> Tensor:
         term = self.term
-        result = term.function(State(term.names, self.points, self.normals, read, parameters))
+        try:
+            result = term.function(State(term.names, self.points, self.normals, read, parameters))
+        except (RuntimeError, TypeError, ValueError) as error:
+            error.add_note(
+                f"This is from the {term.name}. It is given tensors of many points, so use "
+                "torch.sin and torch.where in place of math, NumPy and if."
+            )
+            raise
         rows = result if isinstance(result, tuple | list) and result else [result]
         for row in rows:
             if not isinstance(row, Tensor) or row.shape != (len(self.points),):

@@ -192,6 +192,10 @@ class Basis(Resizable):
         gram = features.T @ features + values.new_full((len(self),), 1e-12).diag()
         return torch.linalg.solve(gram, features.T @ values)
 
+    def constant(self, value: float) -> Tensor:
+        """Weights that add ``value`` to the field."""
+        return self.fitted(lambda points: (self.offset + value).expand(len(points)))
+
     def _points(self, spare: bool) -> Tensor:
         return (
             torch.cat([self.inducing_points, self.spare_points]) if spare else self.inducing_points

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..pde.terms import Linear, Placed
 from ..pde.units import rms
-from ..solvers.check import UNRESOLVED, relative_residual, without_outliers
+from ..solvers.check import MISFIT, UNRESOLVED, relative_residual, without_outliers
 from .level import Level
 from .system import System
 
-MISFIT = 3.0  # stated standard deviations that residuals may have, in the root mean square
 _FRESH = 1000  # points
 _SAFETY = 2.0
 _ROUGH = 0.02  # a relative residual
@@ -32,6 +32,7 @@ class Check:
         stds: Their posterior standard deviations.
         inflation: The factor by which those must grow to cover the discretisation error.
         error: The estimated relative error of the solved fields.
+        stalled: Whether the residuals are no smaller than the coarser level's.
     """
 
     level: Level
@@ -43,6 +44,7 @@ class Check:
     stds: dict[str, Tensor]
     inflation: float = 1.0
     error: float = math.inf
+    stalled: bool = False
 
     @classmethod
     def of(cls, level: Level, points: Tensor) -> "Check":
@@ -82,28 +84,54 @@ class Check:
         )
         return self.level.solution.converged and (self.relative < UNRESOLVED or as_stated)
 
-    def calibrate(self, coarser: "Check") -> None:
-        """Learn from the coarser level how far such error bars are off, and estimate the error.
+    def calibrate(self, coarser: "Check | None") -> None:
+        """Set the inflation of the error bars, and estimate the error."""
+        # Where one mode dominates, the step between levels is a single draw and can be small by
+        # luck. Only residuals that crowd into a few places, such as corners, justify narrow bars.
+        needed = max(self._needed(coarser) if coarser else 1, 0.6 * self.evenness, 0.03)
+        self.inflation = _SAFETY * self._overfit() * needed
+        errors = (self._relative(self.stds[field], field) for field in self.level.problem.solved)
+        self.error = self.inflation / _SAFETY * max(errors)
+        self.stalled = coarser is not None and self.gain_over(coarser) > _SLOWEST
+
+    @property
+    def evenness(self) -> float:
+        """1 if the residuals are spread like white noise, and near 0 if a few stand out."""
+        middle = float(torch.cat(self.level.scaled(self.residuals)).abs().median()) / 0.6745
+        return min(1, middle / max(self._size(self.residuals), 1e-300))
+
+    def _needed(self, coarser: "Check") -> float:
+        """The factor by which the coarser level's error bars were off.
 
         The posterior takes the residual for white noise, which it is not. The step between two
-        levels shows the coarser one's error, and so the factor that its error bars needed.
+        levels shows the coarser one's true error.
         """
-        level, fields = self.level, self.level.problem.solved
-        ratio = min(self.gain_over(coarser), _SLOWEST)
+        fields, ratio = self.level.problem.solved, min(self.gain_over(coarser), _SLOWEST)
         # A field that the conditions leave free, such as a pressure, says nothing about the others.
-        fixed = [f for f in fields if self._relative(self.stds[f], f) < UNRESOLVED] or fields
+        fixed = [field for field in fields if field not in self.floating()] or fields
         steps = ((self.means[f] - coarser.means[f]).abs() / coarser.stds[f] for f in fixed)
         needed = max(float(step.quantile(0.9)) for step in steps) / (1.645 * coarser._overfit())
         # While the residual is large, both levels err alike, and the step shows only part of it.
         needed /= 1 - ratio * min(1, self.relative / _ROUGH)
-        # After a leap in accuracy, the coarser level was in another regime and says little.
-        trust = min(1, 0.25 + ratio / 0.1)
-        # Where one mode dominates, the step is a single draw and can be small by luck. Only
-        # residuals that crowd into a few places, such as corners, justify much narrower bars.
-        middle = float(torch.cat(level.scaled(self.residuals)).abs().median()) / 0.6745
-        evenness = min(1, middle / max(self._size(self.residuals), 1e-300))
-        self.inflation = _SAFETY * self._overfit() * max(needed**trust, 0.6 * evenness, 0.03)
-        self.error = max(self._relative(self.inflation * self.stds[f], f) for f in fields) / _SAFETY
+        # A rough level before a leap in accuracy was in another regime, and says little.
+        return (
+            float(needed ** min(1, 0.25 + ratio / 0.1))
+            if coarser.relative > _ROUGH / 10
+            else needed
+        )
+
+    def floating(self) -> list[str]:
+        """The solved fields to which any constant can be added."""
+        pairs = list(
+            zip(self.fresh.placed, self.fresh.linearised(self.level.unknowns), strict=True)
+        )
+
+        def notices(field: str, each: Placed, state: Linear) -> bool:
+            plain = [read.field == field and not any(read.orders) for read in each.term.reads]
+            return bool(state.by_read[:, plain].sum(1).any())
+
+        solved = self.level.problem.solved
+        return [field for field in solved if not any(notices(field, *pair) for pair in pairs)]
 
     def gain_over(self, other: "Check") -> float:
         """The size of the fresh residuals, as a share of another level's."""

@@ -173,6 +173,12 @@ class Level:
             if site.learned and self.problem.is_forward and lost:
                 site.precision = min(site.precision, (3e-6 / self.sites.noises[0].core) ** 2)
 
+    def start_boldly(self) -> None:
+        """Let the first step meet the equations at almost any cost in amplitude."""
+        for site in self.sites:
+            if site.learned:
+                site.precision *= 1e6 if site is self.sites.physics else 1e-6
+
     def _prior(self, field: str) -> Site:
         at, given = self.system.columns[field], self.setup.settings.amplitude
         where = torch.arange(at.start, at.stop, device=self.setup.device)

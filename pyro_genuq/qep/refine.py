@@ -12,7 +12,6 @@ from .marching import march, time_axis
 from .system import flat
 
 _CHEAP = 500  # inducing points
-_FINE = 1e-4  # an estimated error
 
 
 def untrained(setup: Setup) -> tuple[Level, float]:
@@ -31,41 +30,54 @@ def untrained(setup: Setup) -> tuple[Level, float]:
 def refine(setup: Setup, report: Callable[[Check], None]) -> Check:
     """Solve level by level, ``report`` each, and return the best."""
     problem, settings, sizes = setup.problem, setup.settings, resolution.sizes(setup)
-    points, last = problem.domain.interior(500).to(setup.device), None
+    points = problem.domain.interior(500).to(setup.device)
+    last: Check | None = None
+    best = last
     unsearched = len(problem.solved) < len(problem.fields) and settings.lengthscale is None
     for size in sizes:
-        coarser = last and last.level
+        coarser = last.level if last else None
         level = Level(setup, resolution.next_bases(setup, size, coarser), coarser)
         level.solve()
         check = Check.of(level, points)
-        if not check.resolved and problem.is_forward and size <= _CHEAP:
+        if not check.resolved and problem.equation and size <= _CHEAP:
             check = _restarted(check, points)
+            level = check.level
         # Two coarse levels can agree by both missing what the data show.
         ripe = not problem.is_forward and size > sizes[-1] / 6
         settled = ripe and last is not None and check.agrees_with(last)
         if unsearched and (level.sites.sharp or settled or size == sizes[-1]):
             check, unsearched, settled = _searched(level, points), False, False
-        elif last is not None:
+        elif problem.equation:
             check.calibrate(last)
         report(check)
+        # Rounding grows with the resolution, fastest under high derivatives, and can take over.
+        worse = (
+            problem.is_forward
+            and best is not None
+            and best.resolved
+            and check.relative > 2 * best.relative
+        )
+        best = best if worse and settings.inducing_points is None else check
         if last is not None and settings.inducing_points is None:
-            if problem.is_forward and last.error < _FINE and check.gain_over(last) > 1:
-                return last  # rounding has taken over
             accurate = problem.is_forward and check.error < settings.tolerance
             stuck = not (check.level.solution.converged or last.level.solution.converged)
-            if (check.resolved and (settled or accurate)) or (stuck and size > _CHEAP):
+            saturated = best is not check and best is not last
+            if (check.resolved and (settled or accurate)) or (stuck and size > _CHEAP) or saturated:
                 break
         last = check
-    return check
+    assert best is not None
+    return best
 
 
 def _restarted(check: Check, points: Tensor) -> Check:
     """The better of this solve and one without the coarser levels, which may have misled it."""
     first = check.level
-    if first.solution.linear:
-        return check
     level = Level(first.setup, first.bases, None)
-    if (axis := time_axis(first.problem)) is not None:
+    if not first.problem.is_forward:  # the fields may have followed the data and left the equation
+        level.sites.slack = 0.1
+    elif first.solution.linear:  # the solution may be far larger than its forcing
+        level.start_boldly()
+    elif (axis := time_axis(first.problem)) is not None:
         march(level, axis)
     level.solve()
     other = Check.of(level, points)

@@ -20,7 +20,7 @@ def sizes(setup: Setup) -> list[int]:
     if setup.problem.equation is None:
         return [most]
     found = [most, max(1, round(most / _GROWTH))]
-    while found[-1] / _GROWTH >= 10 * 2 ** min(3, len(setup.problem.domain.axes)):
+    while found[-1] / _GROWTH >= min(9 * 3 ** (len(setup.problem.domain.axes) - 1), 80):
         found.append(round(found[-1] / _GROWTH))
     return found[::-1]
 
@@ -57,6 +57,8 @@ def _refined(setup: Setup, field: str, size: int, coarser: Level | None) -> Basi
         amplitude = coarser.sites.priors[field].scale if coarser else 100
         least = FINEST * min(max(1, amplitude / 2) ** 2, 1e3) if learned else _TAME
         scales = basis.longest(shape, size, least)
+    if coarser and learned:
+        basis.offset.copy_(coarser.mean(field, basis.domain.grid(5).to(basis.offset)).mean())
     basis.place(scales, size, beyond=learned)
     return basis
 

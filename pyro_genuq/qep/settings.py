@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from ..arrays import check_whole
 from ..pde import Problem
 from .basis import KERNELS
@@ -90,6 +92,5 @@ def numbers(given: float | Sequence[float] | None, length: int) -> list[float] |
     """A list, from one number for all or from one for each."""
     if given is None:
         return None
-    return (
-        [float(each) for each in given] if isinstance(given, Sequence) else [float(given)] * length
-    )
+    values = torch.as_tensor(given, dtype=torch.float64)
+    return list((values.flatten() if values.ndim else values.expand(length)).tolist())

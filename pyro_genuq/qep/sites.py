@@ -93,6 +93,7 @@ class Sites:
         self.physics = noises[0] if problem.equation else None
         self.inverse = self.physics is not None and not problem.is_forward
         self.floor, self._binding = 0.0, False
+        self.slack = 1.0  # an inverse problem's noise in the equation, over its present residual
         self.sharp = self.physics is None  # whether it is resolved as well as the data can use
         ends = torch.tensor([each.term.rows * len(each.points) for each in system.placed])
         stated = torch.tensor([each.term.points is None for each in system.placed])
@@ -182,7 +183,7 @@ class Sites:
         for field in filter(self.is_flat, self.priors):
             self.priors[field].precision = _FLAT
         size = self.size_of(site.parts(residual))
-        site.core = max(self.floor, size)
+        site.core = max(self.floor, self.slack * size)
         site.precision = site.core**-2
 
     def update(
@@ -207,7 +208,9 @@ class Sites:
         ]
         if self.inverse and self.physics is not None and self.physics.learned:
             size = self.size_of(self.physics.parts(residual))
-            drifts.append(abs(math.log(max(self.floor, size) * self.physics.precision**0.5)))
+            drifts.append(
+                abs(math.log(max(self.floor, self.slack * size) * self.physics.precision**0.5))
+            )
         return max(drifts)
 
     def measure(

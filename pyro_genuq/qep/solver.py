@@ -94,8 +94,6 @@ class QEP(Solver):
         self.q = float(q)
         for read in {read for term in problem.terms for read in term.reads}:
             self._check_smoothness(read)
-        for name in ("shift", "log_spread", "mixing"):
-            self.register_parameter(name, nn.Parameter(self.scales.new_empty(0)))
         for name in ("anchor", "root", "stride", "powers"):
             self.register_buffer(name, self.scales.new_empty(0))
         with self.sampling(seed=0):
@@ -246,15 +244,14 @@ class QEP(Solver):
         )
         self.noise.powers.copy_(root.new_tensor([site.power for site in sites.noises]))
         amplitudes, size = self._amplitudes(), len(root)
-        self.zero_grad()
+        # New objects, so that an optimiser does not apply its old state to the new shapes.
+        self.shift, self.log_spread = (nn.Parameter(root.new_zeros(size)) for _ in range(2))
+        self.mixing = nn.Parameter(root.new_zeros(size, size))
         self.fill(
             anchor=level.unknowns / amplitudes,
             root=(root / amplitudes[:, None]).contiguous(),
             stride=root.new_tensor(stride),
             powers=root.new_tensor([site.power for site in sites.priors.values()]),
-            shift=root.new_zeros(size),
-            log_spread=root.new_zeros(size),
-            mixing=root.new_zeros(size, size),
         )
 
     def _keep_scales(self, check: Check) -> None:

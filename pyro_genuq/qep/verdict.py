@@ -3,52 +3,85 @@
 import torch
 from torch import Tensor
 
-from .errors import MISFIT, Check
+from ..pde.units import rms
+from ..solvers.check import MISFIT, missed_data
+from .errors import Check
 from .newton import widened
 
 _POOR = 0.05  # an estimated relative error that deserves a warning
+_UNMET = 3e-3  # a relative residual that does, if it is everywhere and refinement leaves it
+_LOCAL = 0.1  # the evenness below which a residual lies in a few places
+# A field that answers this strongly to a residual is not determined. Long growth or weak conditions
+# also give strong answers, so the bar is higher where there are enough conditions.
+_LOOSE, _LOOSE_IF_CLOSED = 1e4, 1e6
 
 
 def verdict(check: Check) -> tuple[Tensor, float | None, str | None]:
     """A triangular root of the covariance, the estimated error, and the trouble if there is any."""
-    level, sites = check.level, check.level.sites
-    root, error, trouble = level.solution.root, None, None
-    if sites.physics is not None and sites.physics.learned and not sites.rests_on_data():
+    sites, root, error = check.level.sites, check.level.solution.root, None
+    calibrated = sites.physics is not None and sites.physics.learned and not sites.rests_on_data()
+    if calibrated:
         root, error = check.inflation * root, check.error
         for site in sites:
             site.precision /= check.inflation**2
-    if not level.solution.converged:
-        trouble = "did not converge. Check that the problem has a solution, or give it a guess"
-    elif sites.physics is not None and not check.resolved:
-        trouble = (
-            f"is unresolved: the relative residual at fresh points is {check.relative:.2g}. Check "
-            "that the conditions agree, or raise inducing_points"
-        )
-    if trouble:
-        root, error = _doubted(check, root), error and max(error, 1.0)
+    if trouble := _failure(check):
+        # At a kink or a shock, the step between levels has already measured the damage.
+        if not (calibrated and check.level.solution.converged and check.evenness < _LOCAL):
+            share = max(min(2 * check.relative, 10), not check.level.solution.converged)
+            root, error = _doubted(check, root, share), error and max(error, share)
+    elif calibrated and (freed := _freed(check, root)) is not None:
+        root, error = freed, 1.0
+        trouble = "is not unique. Add conditions that determine every field, or pin a value"
     elif error is not None and error > _POOR:
-        trouble = (
-            f"is unresolved: its estimated error is {error:.0%}. Check that the conditions "
-            "determine every field, or raise inducing_points"
-        )
+        trouble = f"is unresolved: its estimated error is {error:.0%}. Raise inducing_points"
     elif (excess := sites.excess_misfit()) > MISFIT:
-        root = excess * root
-        trouble = (
-            f"misses the observations by {excess:.2g} times their stated noise. Check the equation "
-            "and the noise, or use likelihood='pointwise' if there are outliers"
-        )
+        root, trouble = excess * root, missed_data(excess)
     return root, error, trouble
 
 
-def _doubted(check: Check, root: Tensor) -> Tensor:
-    """Add a prior for each field that grows with the residual, and each parameter's own."""
-    level = check.level
-    share = max(min(2 * check.relative, 10), not level.solution.converged)
-    parts = [
-        root.new_full(
-            (len(basis),), max(level.setup.units.scales[field], float(check.means[field].std()))
+def _failure(check: Check) -> str | None:
+    physics = check.level.sites.physics
+    if not check.level.solution.converged:
+        return "did not converge. Check that the problem has a solution, or give it a guess"
+    if physics is None:
+        return None
+    unmet = physics.learned and check.stalled and check.relative > _UNMET and check.evenness > 0.5
+    if unmet or not check.resolved:
+        return (
+            f"is unresolved: the relative residual at fresh points is {check.relative:.2g}. Check "
+            "that the problem has a solution and that its conditions agree, or raise "
+            "inducing_points"
         )
-        for field, basis in level.bases.items()
-    ]
-    spreads = torch.cat([share * torch.cat(parts), level.problem.priors.spread.to(root)])
-    return widened(root, spreads.diag())
+    return None
+
+
+def _size(check: Check, field: str) -> float:
+    return max(check.level.setup.units.scales[field], float(check.means[field].std()))
+
+
+def _doubted(check: Check, root: Tensor, share: float) -> Tensor:
+    """Add a prior of that share of each field's size, and each parameter's own."""
+    level = check.level
+    parts = [root.new_full((len(b),), share * _size(check, f)) for f, b in level.bases.items()]
+    return widened(root, torch.cat([*parts, level.problem.priors.spread.to(root)]).diag())
+
+
+def _freed(check: Check, root: Tensor) -> Tensor | None:
+    """A root as wide as the fields along what the problem leaves open, or ``None`` if nothing is.
+
+    The discretisation alone always singles out one solution, so the posterior would not show it.
+    """
+    level, floating = check.level, check.floating()
+    noise = level.sites.noises[0].core * level.sites.noises[0].share
+    most = noise * (_LOOSE_IF_CLOSED if level.problem.is_closed else _LOOSE)
+    spreads = {f: float(rms(check.stds[f])) for f in level.problem.solved if f not in floating}
+    loose = [_size(check, f) / std for f, std in spreads.items() if std > most * level.scales[f]]
+    if loose:
+        root = root * max(1, max(loose) / check.inflation)
+    constants = root.new_zeros(len(floating), len(root))
+    for row, field in zip(constants, floating, strict=True):
+        basis = level.bases[field]
+        row[level.system.columns[field]] = basis.constant(
+            max(_size(check, field), float(rms(check.means[field])))
+        )
+    return widened(root, constants) if loose or floating else None

@@ -29,7 +29,7 @@ from .noise import ResidualNoise
 Latents = dict[str, Tensor]  # by site
 _BLOCK = 2**22  # numbers in one tensor
 _DRAWS = 1024  # at a time
-_SITES = {"y", "data", "draws", "residuals", "weights", "posterior"}
+_SITES = {"y", "data", "draws", "draw", "chain", "residuals", "weights", "posterior"}
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,7 @@ class Solver(Resizable, ABC):
         if not isinstance(problem, Problem):
             raise TypeError(f"A solver takes a pde.Problem, not a {type(problem).__name__}.")
         if taken := _SITES & set(problem.priors.laws):
-            raise ValueError(
-                f"The model has sites of its own called {taken}. Rename the parameter."
-            )
+            raise ValueError(f"Pyro or ArviZ already use the name {taken}. Rename the parameter.")
         self.problem, self.loss = problem, SampledLoss()
         self.collocation, self.noise = Collocation(problem), ResidualNoise(problem)
         self.register_buffer("scales", torch.ones(len(problem.fields), dtype=torch.float64))
@@ -191,7 +189,7 @@ class Solver(Resizable, ABC):
     def sample_parameters(self, num_samples: int = 1000, *, seed: int | None = None) -> Latents:
         """Draws of the problem's unknown scalars by name, ``(num_samples,)`` each."""
         latents = self.sample_latents(num_samples, seed=seed)
-        return {name: latents[name] for name in self.problem.priors.laws}
+        return {name: latents[name].to(self.device) for name in self.problem.priors.laws}
 
     def sample_latents(self, num_samples: int = 1000, *, seed: int | None = None) -> Latents:
         """Draws of all the model's latent sites, draws first."""

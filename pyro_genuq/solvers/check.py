@@ -10,6 +10,15 @@ from ..pde.terms import Placed
 from ..pde.units import rms
 
 UNRESOLVED = 0.1  # the relative residual above which a solution says little
+MISFIT = 3.0  # stated standard deviations that residuals may have, in the root mean square
+
+
+def missed_data(excess: float) -> str:
+    """The trouble with a solution that is far from its observations."""
+    return (
+        f"misses the observations by {excess:.2g} times their stated noise. Check the equation and "
+        "the noise. For outliers, use QEP with likelihood='pointwise'"
+    )
 
 
 def without_outliers(each: Placed, residual: Tensor, problem: Problem) -> Tensor:

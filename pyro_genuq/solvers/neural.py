@@ -15,12 +15,13 @@ from ..pde import Problem
 from ..pde.collocation import Collocation
 from ..pde.names import Derivative
 from ..pde.terms import Placed
-from ..pde.units import estimate_units, row_units
+from ..pde.units import estimate_units, rms, row_units
 from .base import Latents, Solver
 from .check import relative_residual
 from .network import FieldNetwork
 
 _FIRST_NOISE = 0.1  # where it is learned, as a relative error in the fields
+_NOISE = 1e-3  # where it is not
 _FIRST_SPREAD = 1e-3  # of each weight under the guide
 
 
@@ -73,6 +74,16 @@ class NeuralSolver(Solver):
         parameters = self.problem.priors.values(self.centre + self.spread * self.free)
         scales = dict(zip(self.problem.fields, self.scales.tolist(), strict=True))
         return relative_residual(self.problem, *self._at_mean(collocation), parameters, scales)
+
+    @torch.no_grad()
+    def excess_misfit(self) -> float:
+        """The most that any data miss the network by, in units of the noise stated for them."""
+        parameters = self.problem.priors.values(self.centre + self.spread * self.free)
+        pairs = zip(*self._at_mean(self.collocation), strict=True)
+        misses = [
+            float(rms(p.residual(v, parameters))) / p.term.noise for p, v in pairs if p.term.noise
+        ]
+        return max(misses, default=0.0)
 
     def anneal(self, progress: float) -> None:
         """Adapt the model to the share of a fit that is done. At 1 it is the true model."""
@@ -169,7 +180,8 @@ class BayesianPINN(NeuralSolver):
         guide: ``"mean_field"`` is an independent normal for each weight. ``"flow"`` passes those
             through a zuko coupling flow, which can correlate them.
         noise: The scale of the residuals, as a relative error in the fields. It is not learned,
-            since the ELBO of so many weights would rather call the whole forcing noise.
+            since the ELBO of so many weights would rather call the whole forcing noise. By
+            default 0.001, times the root of ``collocation_points`` in an inverse problem.
         hidden: The widths of the hidden layers.
         collocation_points: How many points enforce the equation.
 
@@ -185,12 +197,15 @@ class BayesianPINN(NeuralSolver):
         problem: Problem,
         *,
         guide: Literal["mean_field", "flow"] = "mean_field",
-        noise: float = 1e-3,
+        noise: float | None = None,
         hidden: Sequence[int] = (32, 32, 32),
         collocation_points: int = 1000,
     ) -> None:
         if guide not in ("mean_field", "flow"):
             raise ValueError(f"Unknown guide {guide!r}. Choose 'mean_field' or 'flow'.")
+        if noise is None:
+            # With unknowns, all the residuals together must not outvote the data.
+            noise = _NOISE * (1 if problem.is_forward else max(1, collocation_points) ** 0.5)
         if not 0 < noise < math.inf:
             raise ValueError(f"noise must be a positive number, not {noise}.")
         super().__init__(problem, hidden, collocation_points, noise)

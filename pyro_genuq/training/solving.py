@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from ..pde.collocation import Collocation
 from ..qep import QEP
 from ..solvers import NeuralSolver, Outcome, Solver
-from ..solvers.check import UNRESOLVED
+from ..solvers.check import MISFIT, UNRESOLVED, missed_data
 from .history import History, UnresolvedWarning
 from .schedules import SCHEDULES
 from .weights import Snapshot
@@ -72,6 +72,8 @@ def _descend(solver: NeuralSolver, steps: int, learning_rate: float, hide: bool 
             f"is unresolved: the relative residual at fresh points is {held[-1]:.2g}. Raise "
             "epochs, hidden or collocation_points"
         )
+    if not trouble and (excess := solver.excess_misfit()) > MISFIT:
+        trouble = missed_data(excess)
     if trouble:
         solver.distrust()
     return Outcome(own, held, None, trouble)
