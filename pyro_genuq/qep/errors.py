@@ -13,8 +13,9 @@ from .level import Level
 from .system import System
 
 _FRESH = 1000  # points
-_SAFETY = 2.0
+_SAFETY, _SAFETY_NEAR_ROUNDING = 2.0, 2.5
 _ROUGH = 0.02  # a relative residual
+_LEAP = 0.075  # one level's residual over the last one's
 _SLOWEST = 0.85  # the most that one level's error is taken to be of the last one's
 
 
@@ -89,9 +90,11 @@ class Check:
         # Where one mode dominates, the step between levels is a single draw and can be small by
         # luck. Only residuals that crowd into a few places, such as corners, justify narrow bars.
         needed = max(self._needed(coarser) if coarser else 1, 0.6 * self.evenness, 0.03)
-        self.inflation = _SAFETY * self._overfit() * needed
-        errors = (self._relative(self.stds[field], field) for field in self.level.problem.solved)
-        self.error = self.inflation / _SAFETY * max(errors)
+        needed *= self._overfit()
+        self.error = needed * max(
+            self._relative(self.stds[f], f) for f in self.level.problem.solved
+        )
+        self.inflation = needed * (_SAFETY if self.error > 3e-7 else _SAFETY_NEAR_ROUNDING)
         self.stalled = coarser is not None and self.gain_over(coarser) > _SLOWEST
 
     @property
@@ -113,11 +116,12 @@ class Check:
         needed = max(float(step.quantile(0.9)) for step in steps) / (1.645 * coarser._overfit())
         # While the residual is large, both levels err alike, and the step shows only part of it.
         needed /= 1 - ratio * min(1, self.relative / _ROUGH)
-        # A rough level before a leap in accuracy was in another regime, and says little.
-        return (
-            float(needed ** min(1, 0.25 + ratio / 0.1))
-            if coarser.relative > _ROUGH / 10
-            else needed
+        if ratio > _LEAP:
+            return needed
+        # After a leap in accuracy the coarser level says little, least of all if it was rough.
+        return max(
+            0.7,
+            needed ** (0.25 + 0.75 * ratio / _LEAP) if coarser.relative > _ROUGH / 10 else needed,
         )
 
     def floating(self) -> list[str]:

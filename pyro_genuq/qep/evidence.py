@@ -103,8 +103,7 @@ class Search:
             if site.learned:  # from too much noise, the updates would never come down
                 site.precision, site.core = 100 * site.precision, site.core / 10
         # Weak data can favour a nearly constant field by a hair, with error bars far too narrow.
-        distances = (abs(math.log(scale / USUAL_LENGTHSCALE)) / _SPREAD for scale in lengthscales)
-        oddness = fmean(z**2 if z < 2 else 4 * z - 4 for z in distances)  # strong data can prevail
+        oddness = fmean((math.log(s / USUAL_LENGTHSCALE) / _SPREAD) ** 2 for s in lengthscales)
         score, judged = math.inf, self.first.clone()
         for _ in range(_MOST_UPDATES):
             gaussian = Gaussian(level.system, sites, jacobian, residual, level.unknowns, judged)

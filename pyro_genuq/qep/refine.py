@@ -39,7 +39,7 @@ def refine(setup: Setup, report: Callable[[Check], None]) -> Check:
         level = Level(setup, resolution.next_bases(setup, size, coarser), coarser)
         level.solve()
         check = Check.of(level, points)
-        if not check.resolved and problem.equation and size <= _CHEAP:
+        if problem.equation and size <= _CHEAP and _is_astray(check, last):
             check = _restarted(check, points)
             level = check.level
         # Two coarse levels can agree by both missing what the data show.
@@ -67,6 +67,15 @@ def refine(setup: Setup, report: Callable[[Check], None]) -> Check:
         last = check
     assert best is not None
     return best
+
+
+def _is_astray(check: Check, last: Check | None) -> bool:
+    """Whether a level failed, or may sit in a false minimum of an initial-value problem."""
+    problem = check.level.problem
+    if last is None or not check.resolved or not problem.is_forward:
+        return not check.resolved
+    slow = check.relative > 1e-3 and check.gain_over(last) > 0.5
+    return slow and not check.level.solution.linear and time_axis(problem) is not None
 
 
 def _restarted(check: Check, points: Tensor) -> Check:

@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 
 _OUTLIER = 4.0  # scales
 _LOUDEST = 1e-3  # noise of a forward problem, over the amplitude
-# The equation's least noise in an inverse problem, over the data's, mode for mode. Without enough
-# conditions it is looser, or its discretisation would rule out solutions that the data show.
+# The equation's least noise in an inverse problem, over the data's, mode for mode. It is looser
+# where a whole function is open, or the discretisation would rule out some that the data allow.
 _SHARPER, _SHARPER_IF_OPEN = 0.01, 0.1
 _FLAT = 1e-12  # the precision of a prior that says nothing
 ROUNDING = 1e-13  # the least noise, in a site's units
+_CLEANEST = 1e-6  # the least noise of data, which a basis inside the box can still fit
 _SMALL = 1e-8  # a residual of which rounding may be a good part
 _INLIERS, _THEIR_QUANTILE = 0.8, 1.2816  # the share that sets a robust scale, and a normal's
 
@@ -176,7 +177,9 @@ class Sites:
         # An equation far more precise than the data adds nothing, and makes the steps short.
         noises = (o.core * o.share * (len(site) / len(o)) ** 0.5 for o in self.noises[1:])
         data = min(noises, default=0) / site.share
-        least = data * (_SHARPER if self.system.problem.is_closed else _SHARPER_IF_OPEN)
+        problem = self.system.problem
+        fixed = problem.is_closed and len(problem.solved) == len(problem.fields)
+        least = data * (_SHARPER if fixed else _SHARPER_IF_OPEN)
         self.floor, self.sharp = max(floor, least), floor < 0.5 * data
         # While the equation is much looser than the data, a flat prior would overfit them.
         self._binding |= floor < 2 * data or not data
@@ -244,7 +247,7 @@ class Sites:
             spare = max(len(site) - site.spent, 0.1) / len(site)
             site.core = max(
                 self.size_of(site.parts(residual)) / spare**0.5,
-                ROUNDING if site is self.physics else _SMALL,
+                ROUNDING if site is self.physics else _CLEANEST,
             )
             site.precision = site.core**-2
         elif not self.pointwise:

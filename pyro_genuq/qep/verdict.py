@@ -27,7 +27,10 @@ def verdict(check: Check) -> tuple[Tensor, float | None, str | None]:
     if trouble := _failure(check):
         # At a kink or a shock, the step between levels has already measured the damage.
         if not (calibrated and check.level.solution.converged and check.evenness < _LOCAL):
-            share = max(min(2 * check.relative, 10), not check.level.solution.converged)
+            stuck = (
+                check.stalled or not check.level.solution.converged
+            )  # perhaps far from the truth
+            share = max(min(2 * check.relative, 10), stuck)
             root, error = _doubted(check, root, share), error and max(error, share)
     elif calibrated and (freed := _freed(check, root)) is not None:
         root, error = freed, 1.0
