@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -103,7 +102,7 @@ class Search:
             if site.learned:  # from too much noise, the updates would never come down
                 site.precision, site.core = 100 * site.precision, site.core / 10
         # Weak data can favour a nearly constant field by a hair, with error bars far too narrow.
-        oddness = fmean((math.log(s / USUAL_LENGTHSCALE) / _SPREAD) ** 2 for s in lengthscales)
+        oddness = sum((math.log(s / USUAL_LENGTHSCALE) / _SPREAD) ** 2 for s in lengthscales)
         score, judged = math.inf, self.first.clone()
         for _ in range(_MOST_UPDATES):
             gaussian = Gaussian(level.system, sites, jacobian, residual, level.unknowns, judged)
