@@ -205,7 +205,7 @@ class QEP(Solver):
             check = refine(self._setup(), report)
             root, error, trouble = verdict(check)
             self._adopt(check.level, root, stride=0.0)
-            self._keep_scales(check)
+            self._limit_spare_amplitudes(check)
         return Outcome(residuals, fresh, error, trouble)
 
     def check_ready(self, read: Derivative) -> None:
@@ -254,7 +254,8 @@ class QEP(Solver):
             powers=root.new_tensor([site.power for site in sites.priors.values()]),
         )
 
-    def _keep_scales(self, check: Check) -> None:
+    def _limit_spare_amplitudes(self, check: Check) -> None:
+        """With points beyond the box, the Nystrom variance far exceeds a solved field's error."""
         if self.options.amplitude is None:
             for field in self.problem.solved:
                 basis = self.bases[field]
