@@ -24,21 +24,19 @@ class BoundLoss(ELBOModule):
             return self.elbo.differentiable_loss(self.model, self.guide, *args, **kwargs)
 
 
-class LikelihoodLoss(TraceMeanField_ELBO):
+class _Binding(ELBO):
+    """An ELBO over one plate that binds into a :class:`BoundLoss`."""
+
+    def __init__(self) -> None:
+        super().__init__(max_plate_nesting=1)
+
+    def __call__(self, model: Any, guide: Any) -> ELBOModule:
+        return BoundLoss(model, guide, self)
+
+
+class LikelihoodLoss(_Binding, TraceMeanField_ELBO):
     """Pyro's ELBO with analytic KL terms. With no latent site it is the negative log-likelihood."""
 
-    def __init__(self) -> None:
-        super().__init__(max_plate_nesting=1)
 
-    def __call__(self, model: Any, guide: Any) -> ELBOModule:
-        return BoundLoss(model, guide, self)
-
-
-class SampledLoss(Trace_ELBO):
+class SampledLoss(_Binding, Trace_ELBO):
     """Pyro's Monte Carlo ELBO, for guides that transform an auxiliary site."""
-
-    def __init__(self) -> None:
-        super().__init__(max_plate_nesting=1)
-
-    def __call__(self, model: Any, guide: Any) -> ELBOModule:
-        return BoundLoss(model, guide, self)

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from ..arrays import Array, as_examples, as_pairs, check_finite, check_whole, joined
 from ..infer.bounds import output_bounds
 from ..infer.offsets import flat_weights, named_weights
-from ..infer.parameters import declare_parameters, undeclared
+from ..infer.parameters import declare_parameters
 from ..infer.probing import evaluating, output_shape, take, widest_layer
+from ..infer.sampling import values_only
 from ..resizable import Resizable
-from ..seeding import forked_rng, seeded
+from ..seeding import forked_rng
 from .moments import Moments
 from .normalization import Normalizer
 from .prediction import Prediction
@@ -221,14 +222,7 @@ class Method(Resizable, ABC):
     @contextmanager
     def sampling(self, seed: int | None) -> Iterator[None]:
         """Run the model for its values alone, unseen by the caller's handlers."""
-        with (
-            poutine.block(),
-            undeclared(),
-            pyro.validation_enabled(False),
-            torch.no_grad(),
-            evaluating(self.net),
-            seeded(seed, self.device),
-        ):
+        with evaluating(self.net), values_only(seed, self.device):
             yield
 
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..arrays import Array, as_examples, check_whole, joined
 from ..infer.bound_loss import SampledLoss
-from ..infer.parameters import declare_parameters, undeclared
+from ..infer.parameters import declare_parameters
+from ..infer.sampling import values_only
 from ..methods.base import data_plate
 from ..methods.prediction import Prediction
 from ..pde import Problem
@@ -23,7 +24,6 @@ from ..pde.collocation import Collocation
 from ..pde.names import Derivative
 from ..pde.terms import Placed
 from ..resizable import Resizable
-from ..seeding import seeded
 from .noise import ResidualNoise
 
 Latents = dict[str, Tensor]  # by site
@@ -238,13 +238,7 @@ class Solver(Resizable, ABC):
     @contextmanager
     def sampling(self, seed: int | None) -> Iterator[None]:
         """Run the guide for its values alone, unseen by the caller's handlers."""
-        with (
-            poutine.block(),
-            undeclared(),
-            pyro.validation_enabled(False),
-            torch.no_grad(),
-            seeded(seed, self.device),
-        ):
+        with values_only(seed, self.device):
             yield
 
     def _latent_blocks(self, count: int) -> Iterator[Latents]:
