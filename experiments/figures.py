@@ -46,18 +46,21 @@ def joint_law(truth: Tensor, draws: Mapping[str, Tensor]) -> Figure:
 
     The fourth is the point of most spread. The paper's x = 0.6 has none for half of all inputs.
     """
+    anchor = int(truth.std(0).argmax())
+    points = [anchor, *((anchor + torch.tensor([4, -8, -20])) % len(GRID)).tolist()]
+    return pairs(truth, draws, {point: f"v({GRID[point]:.2f})" for point in points})
+
+
+def pairs(truth: Tensor, draws: Mapping[str, Tensor], labels: Mapping[int, str]) -> Figure:
+    """The law at each labelled point but the first, alone and against that one."""
     shown = {name: draws[name] for name in ("mean_field", "genuq") if name in draws} or draws
-    sources, anchor = {"truth": truth, **shown}, int(truth.std(0).argmax())
-    points = (anchor + torch.tensor([4, -8, -20])) % len(GRID)
+    sources, (anchor, *points) = {"truth": truth, **shown}, labels
     figure, axes = panels(2, len(points))
-    for point, (top, bottom) in zip(points.tolist(), axes.T, strict=True):
-        label = f"v({GRID[point]:.2f})"
-        gq.plots.marginal({name: v[:, point] for name, v in sources.items()}, ax=top).set_xlabel(
-            label
-        )
-        gq.plots.pair(sources, point, anchor, ax=bottom).set(
-            xlabel=label, ylabel=f"v({GRID[anchor]:.2f})"
-        )
+    for point, (top, bottom) in zip(points, axes.T, strict=True):
+        values = {name: v[:, point] for name, v in sources.items()}
+        gq.plots.marginal(values, ax=top).set_xlabel(labels[point])
+        gq.plots.pair(sources, point, anchor, ax=bottom)
+        bottom.set(xlabel=labels[point], ylabel=labels[anchor])
     return figure
 
 

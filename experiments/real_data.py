@@ -11,7 +11,7 @@ import torch
 import pyro_genuq as gq
 
 from . import figures
-from .runs import METHODS, Scores, options, report
+from .runs import METHODS, Scores, data_file, options, report
 
 FILE = "gefcom_load.npz"
 
@@ -20,10 +20,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = options(__doc__, "real_data", ["genuq"])
     parser.add_argument("--data", type=Path, required=True, help=f"a folder that holds {FILE}")
     args = parser.parse_args(arguments)
-    path = next(args.data.rglob(FILE), None)
-    if path is None:
-        parser.error(f"there is no {FILE} in or below {args.data}")
-    with np.load(path) as file:
+    with np.load(data_file(parser, args.data, FILE)) as file:
         u, v = (torch.as_tensor(file[key]) for key in ("u", "v"))
     cut = round(0.8 * len(u))
     args.out.mkdir(parents=True, exist_ok=True)
@@ -32,7 +29,7 @@ def main(arguments: list[str] | None = None) -> None:
     for seed, scores in runs.items():
         for name, row in zip(args.methods, axes, strict=True):
             torch.manual_seed(seed)
-            method = METHODS[name](gq.nets.MLP(u.shape[1:], v.shape[1:]))
+            method = METHODS[name](gq.nets.MLP(u.shape[1:], v.shape[1:])).to(args.device)
             history = gq.fit(method, u[:cut], v[:cut], epochs=args.epochs, seed=seed, progress=True)
             draws = method.sample(u[cut:], seed=seed)
             scores[name] = {

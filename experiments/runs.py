@@ -25,9 +25,13 @@ METHODS: dict[str, Wrapper] = {
 
 
 def options(
-    description: str | None, name: str, methods: list[str] | None = None, trains: bool = True
+    description: str | None,
+    name: str,
+    methods: list[str] | None = None,
+    trains: bool = True,
+    simulates: bool = False,
 ) -> argparse.ArgumentParser:
-    """A parser with ``--out``, ``--seeds``, and where they apply ``--epochs`` and ``--methods``."""
+    """A parser with ``--out``, ``--seeds``, and whichever other shared options apply."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("results", name), help="output folder")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run for each")
@@ -35,7 +39,18 @@ def options(
         parser.add_argument("--epochs", type=int, help="a shorter or longer fit than the default")
     if methods:
         parser.add_argument("--methods", nargs="+", choices=METHODS, default=methods)
+        parser.add_argument("--device", default="cpu", help="where the methods train")
+    if simulates:
+        default = Path("results/cache")
+        parser.add_argument("--cache", type=Path, default=default, help="folder of simulated data")
     return parser
+
+
+def data_file(parser: argparse.ArgumentParser, folder: Path, name: str) -> Path:
+    """The file of that name in or below ``folder``."""
+    return next(folder.rglob(name), None) or parser.error(
+        f"there is no {name} in or below {folder}"
+    )
 
 
 def report(out: Path, runs: dict[int, dict[str, Scores]]) -> dict[str, Scores]:

@@ -10,7 +10,7 @@ import torch
 import pyro_genuq as gq
 from models import elu
 
-from . import figures
+from . import figures, periodic_study
 from .runs import Scores, options, report
 from .study import Study
 
@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
     runs = {}
     for seed in args.seeds:
         torch.manual_seed(seed)
-        study = Study.draw(elu.operator)
+        study = periodic_study.draw(elu.operator)
         runs[seed] = {
             name: cell(study, *shares, args.epochs or EPOCHS, seed)
             for name, shares in cells.items()

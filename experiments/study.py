@@ -1,4 +1,4 @@
-"""Learning a stochastic operator on the periodic grid, and scoring against its true law."""
+"""Learning a stochastic operator, and scoring it against its true law."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,52 +6,58 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from matplotlib.figure import Figure
+from torch import Tensor, nn
 
 import pyro_genuq as gq
-from models import periodic
 from pyro_genuq.methods import Method
 
+from . import figures
 from .runs import Scores, Wrapper, report
 
-Operator = Callable[[Tensor], Tensor]
-PAIRS = 2048
-INPUTS, DRAWS = 64, 1024  # of the measure; fewer leave it a noise of 0.001
+Pairs = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class Study:
-    """Pairs split 60/20/20, and many true outputs for each of some further inputs."""
+    """Pairs to learn from, and many true outputs for each of some further inputs."""
 
-    train: tuple[Tensor, Tensor]
-    validation: tuple[Tensor, Tensor]
-    test: tuple[Tensor, Tensor]
+    train: Pairs
+    validation: Pairs
+    test: Pairs
     inputs: Tensor
     truth: Tensor  # (draws, inputs, points)
-
-    @classmethod
-    def draw(cls, operator: Operator) -> "Study":
-        """Make the data from torch's global generator."""
-        u, inputs = periodic.inputs(PAIRS), periodic.inputs(INPUTS)
-        cuts = [round(0.6 * PAIRS), round(0.8 * PAIRS)]
-        parts = zip(u.tensor_split(cuts), operator(u).tensor_split(cuts), strict=True)
-        train, validation, test = parts
-        return cls(train, validation, test, inputs, operator(inputs.expand(DRAWS, -1, -1)))
+    draws: int  # to take from each method
+    network: Callable[[], nn.Module]
+    references: Mapping[str, Callable[[], Tensor]]  # draws from predictors that know the truth
+    weights: Tensor  # of the points
+    slack: float = 0.0  # widens each end of an interval, as a share of the outputs' size
 
     def scores(self, draws: Tensor) -> Scores:
         """Score draws for the first of ``inputs``, in the root-mean-square norm."""
-        truth = self.truth[:, : draws.shape[1]]
-        distance = gq.scores.energy_distance(draws, truth, weights=1 / periodic.POINTS)
+        truth, weights = self.truth[:, : draws.shape[1]], self.weights / self.weights.sum()
+        distance = gq.scores.energy_distance(draws, truth, weights=weights)
         lower, upper = gq.Prediction.from_draws(draws).interval(0.95)
-        # Where the truth has no spread, no interval of the right width could hold it.
-        slack = 0.01 * truth.square().mean().sqrt()
-        covered = (lower - slack <= truth) & (truth <= upper + slack)
+        slack = self.slack * truth.square().mean().sqrt()
+        covered = ((lower - slack <= truth) & (truth <= upper + slack)).float().mean((0, 1))
+        counted = weights * truth.any(0).any(0)  # a boundary's zeros are covered for free
         return {
-            "red": gq.scores.relative_energy_distance(draws, truth).item(),
+            "red": gq.scores.relative_energy_distance(draws, truth, weights=weights).item(),
             "energy_distance": distance.mean().item(),
-            "coverage_95": covered.float().mean().item(),
-            "mean_error": gq.diagnostics.rmse(draws, truth.mean(0)).item(),
+            "coverage_95": (covered @ counted / counted.sum()).item(),
+            "mean_error": gq.diagnostics.rmse(draws, truth.mean(0), weights=weights).item(),
         }
+
+    def typical_input(self) -> int:
+        """The input whose outputs have the median spread."""
+        return int(self.truth.std(0).mean(1).argsort()[len(self.inputs) // 2])
+
+
+def split(u: Tensor, v: Tensor, train: float, validation: float) -> tuple[Pairs, Pairs, Pairs]:
+    """The given shares of the pairs, in order, and the rest for testing."""
+    cuts = [round(train * len(u)), round((train + validation) * len(u))]
+    first, second, third = zip(u.tensor_split(cuts), v.tensor_split(cuts), strict=True)
+    return first, second, third
 
 
 @dataclass
@@ -65,42 +71,54 @@ class Result:
     scores: dict[str, Scores] = field(default_factory=dict)
 
 
-def best_gaussian(operator: Operator, inputs: Tensor, count: int = 4096) -> Tensor:
-    """Draws with each input's true mean and covariance, as random sums of true deviations."""
-    draws = []
-    for u in inputs:
-        true = operator(u.expand(count, -1))
-        draws.append(true.mean(0) + torch.randn(DRAWS, count) @ (true - true.mean(0)) / count**0.5)
-    return torch.stack(draws, 1)
-
-
 def run(
-    operator: Operator,
+    make: Callable[[], Study],
     methods: Mapping[str, Wrapper],
     out: Path,
     seeds: list[int],
     epochs: int | None,
+    device: str,
 ) -> Result:
     """Train and score once for each seed. Save the first seed's draws, and return its result."""
     out.mkdir(parents=True, exist_ok=True)
-    results = {seed: _one_seed(operator, methods, seed, epochs) for seed in seeds}
-    first = results[seeds[0]]
-    arrays = {"inputs": first.study.inputs, "truth": first.study.truth} | first.draws
-    np.savez(out / "draws.npz", allow_pickle=False, **arrays)
-    report(out, {seed: result.scores for seed, result in results.items()})
+    first = _one_seed(make, methods, seeds[0], epochs, device)
+    arrays = {name: getattr(first.study, name) for name in ("inputs", "truth", "weights")}
+    np.savez(out / "draws.npz", allow_pickle=False, **arrays, **first.draws)
+    others = {seed: _one_seed(make, methods, seed, epochs, device).scores for seed in seeds[1:]}
+    report(out, {seeds[0]: first.scores} | others)
     return first
 
 
+def compare_on_test(result: Result, out: Path, seed: int) -> None:
+    """Print and write the table that a user, who has only pairs, would get."""
+    study = result.study
+    weights = study.weights / study.weights.mean()
+    table = gq.compare(result.methods, *study.test, num_samples=128, weights=weights, seed=seed)
+    table.to_csv(out / "comparison.csv")
+    print(f"On the test pairs:\n{table.to_string(float_format='{:.4g}'.format)}")
+
+
+def save_figures(pictures: Mapping[str, Figure], result: Result, out: Path) -> None:
+    """Write the pictures, and one of the training."""
+    for name, figure in {**pictures, "training": figures.training(result.histories)}.items():
+        figure.savefig(out / f"{name}.png")
+    print(f"Results are in {out}")
+
+
 def _one_seed(
-    operator: Operator, methods: Mapping[str, Wrapper], seed: int, epochs: int | None
+    make: Callable[[], Study],
+    methods: Mapping[str, Wrapper],
+    seed: int,
+    epochs: int | None,
+    device: str,
 ) -> Result:
     torch.manual_seed(seed)
-    result = Result(study := Study.draw(operator))
+    result = Result(study := make())
     start = torch.get_rng_state()
     for name, wrap in methods.items():
         print(f"Training {name}, seed {seed}", flush=True)
         torch.set_rng_state(start)  # every method starts from the same network
-        method = result.methods[name] = wrap(gq.nets.MORPhysics())
+        method = result.methods[name] = wrap(study.network()).to(device)
         history = result.histories[name] = gq.fit(
             method,
             *study.train,
@@ -109,8 +127,9 @@ def _one_seed(
             seed=seed,
             progress=True,
         )
-        result.draws[name] = method.sample(study.inputs, DRAWS, seed=seed)
+        result.draws[name] = method.sample(study.inputs, study.draws, seed=seed).cpu()
         result.scores[name] = study.scores(result.draws[name]) | {"fit_seconds": history.seconds}
-    torch.set_rng_state(start)
-    result.scores["best_gaussian"] = study.scores(best_gaussian(operator, study.inputs))
+    for name, reference in study.references.items():
+        torch.set_rng_state(start)
+        result.scores[name] = study.scores(reference())
     return result

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from networks import Custom
 
 import pyro_genuq as gq
 from models import periodic
@@ -14,7 +16,7 @@ def test_moments_match_numpy_however_the_data_are_batched(seed, batch, offset):
     moments = Moments("x", torch.tensor(values))
     for part in torch.tensor(values).split(batch):
         moments.add(part)
-    mean, std = moments.pooled(grid_dims=1)
+    mean, std = moments.pooled([1])
     np.testing.assert_allclose(mean, values.mean((0, 2))[:, None], rtol=1e-12, atol=1e-12)
     np.testing.assert_allclose(std, values.std((0, 2))[:, None], rtol=1e-6)
 
@@ -35,3 +37,22 @@ def test_a_field_has_one_scale_per_channel():
 def test_a_wide_table_has_one_scale_per_column():
     table = torch.randn(200, 20) * torch.logspace(-3, 3, 20)
     torch.testing.assert_close(scales(table), table.std(0, correction=0))
+
+
+@pytest.mark.parametrize("case", ["zero", "level", "lift"])
+def test_a_boundary_condition_built_into_any_network_survives(case):
+    x = torch.linspace(0, 1, 20)
+    envelope, lift = torch.sin(torch.pi * x), 3 + 2 * x if case == "lift" else 0
+    net = Custom(lambda m, u: lift + envelope * m.a(u), a=torch.nn.Linear(3, 20))
+    y = lift + 300 * (case == "level") + x * (1 - x) * (5 + torch.randn(50, 1))
+    method = gq.GenUQ(net)
+    method.normalize(torch.randn(50, 3), y)
+    ends = method.sample(torch.randn(4, 3), 5)[..., [0, -1]]
+    torch.testing.assert_close(ends, y[0, [0, -1]].expand_as(ends))
+
+
+def test_the_axes_that_a_network_takes_in_any_length_are_grids():
+    method = gq.GenUQ(torch.nn.Conv1d(8, 8, 1))
+    rough = torch.randn(30, 8, 10) * torch.logspace(0, 3, 10) * torch.logspace(0, 3, 8)[:, None]
+    method.normalize(rough, rough)
+    assert method.inputs.scale.shape == method.outputs.scale.shape == (8, 1)

@@ -17,10 +17,10 @@ from experiments import (
     operators,
     outliers,
     pdes,
+    periodic_study,
     q_sweep,
     real_data,
     sensitivity,
-    study,
     viscosity,
 )
 from experiments.runs import METHODS
@@ -80,7 +80,7 @@ def test_the_operators_match_closed_forms():
 @pytest.fixture
 def briefly(tmp_path, monkeypatch):
     for name, value in {"PAIRS": 40, "INPUTS": 2, "DRAWS": 16}.items():
-        monkeypatch.setattr(study, name, value)
+        monkeypatch.setattr(periodic_study, name, value)
     return ["--out", str(tmp_path), "--epochs", "1"]
 
 

@@ -1,4 +1,4 @@
-"""Finding the range that a network's last activation confines it to."""
+"""Finding the limits that are built into a network's output: a range, or fixed values."""
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,22 @@ def output_bounds(net: nn.Module, x: Tensor) -> tuple[Tensor, Tensor] | None:
         return None
     low, high = low.where(~fixed, low.min()), high.where(~fixed, high.max())
     return (low, high) if (low.isfinite() | high.isfinite()).any() else None
+
+
+def fixed_outputs(net: nn.Module, x: Tensor) -> Tensor | None:
+    """The output where neither inputs nor heads change it, as on a boundary, and NaN elsewhere."""
+    if not any(parameter.requires_grad for parameter in net.parameters()):
+        return None
+    heads = select_heads(net, x)
+    with torch.no_grad(), evaluating(net), trial(net, x.device):
+        try:
+            negated, high = _extremes(net, heads, torch.randn(4, len(heads)).to(x.device), x, 1)
+        except Exception:  # a network refuses odd weights in its own way
+            return None
+    span = high + negated
+    fixed = span <= 1e-6 * span.max()
+    values = high.where(high.abs() > span, 0)  # a factor such as sin(pi) is zero up to rounding
+    return values.where(fixed, torch.nan) if fixed.any() and not fixed.all() else None
 
 
 def _extremes(net: nn.Module, heads: Tensor, offsets: Tensor, x: Tensor, size: float) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch import Tensor, nn, vmap
 
-from .offsets import call_with_offsets, find_slots, offset_weights
+from .offsets import call_with_offsets, find_slots, offset_weights, slot_parts
 from .probing import take
 from .routes import attempt, looped
 
@@ -52,7 +52,7 @@ class HeadRunner:
 
         def draw(offsets: Tensor) -> Tensor:
             own_body, own_heads = offsets.split([body.shape[1], heads[0].numel()])
-            bases = offset_weights(self.net, self.body, own_body, {})
+            bases = offset_weights(self.net, slot_parts(self.body, own_body), {})
 
             def head(own: Tensor) -> Tensor:
                 return call_with_offsets(self.net, self.heads, own, x.clone(), vectorized, bases)

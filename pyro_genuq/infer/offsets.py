@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,14 +23,20 @@ class Slot:
     span: slice  # of the vector of offsets
     entries: Tensor | None  # flat indices, or None for all
 
-    def added(self, base: Tensor, offsets: Tensor) -> Tensor:
-        """``base`` with its share of the vector ``offsets`` added."""
-        part = offsets[self.span]
+    def added(self, base: Tensor, part: Tensor) -> Tensor:
+        """``base`` plus the slot's part of a vector of offsets."""
         if self.entries is not None:
             part = part.new_zeros(real_size(base)).index_put((self.entries,), part)
         if base.is_complex():
             part = torch.complex(part[0::2], part[1::2])
         return base + part.reshape(base.shape).to(base.dtype)
+
+
+def slot_parts(slots: list[Slot], offsets: Tensor) -> list[tuple[Slot, Tensor]]:
+    """Each slot with its part of ``offsets``. Slices would each get a gradient of full length."""
+    cuts = sorted({0, len(offsets)}.union(*((slot.span.start, slot.span.stop) for slot in slots)))
+    parts = offsets.split([stop - start for start, stop in pairwise(cuts)] or [0])
+    return [(slot, parts[cuts.index(slot.span.start)]) for slot in slots]
 
 
 def find_slots(net: nn.Module, positions: Tensor) -> list[Slot]:
@@ -91,13 +98,13 @@ def is_sparse(module: nn.Module, slot: Slot) -> bool:
 
 
 def offset_weights(
-    module: nn.Module, slots: list[Slot], offsets: Tensor, bases: dict[str, Tensor]
+    module: nn.Module, parts: list[tuple[Slot, Tensor]], bases: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """The slots' parameters by name, or their stand-ins in ``bases``, with offsets added."""
     weights = dict(bases)
-    for slot in slots:
+    for slot, part in parts:
         base = bases.get(slot.names[0], getattr(*_owner(module, slot.names[0])))
-        weights |= dict.fromkeys(slot.names, slot.added(base, offsets))
+        weights |= dict.fromkeys(slot.names, slot.added(base, part))
     return weights
 
 
@@ -116,16 +123,16 @@ def call_with_offsets(
     """
     whole = []
     with ExitStack() as stack:
-        for slot in slots:
+        for slot, part in slot_parts(slots, offsets):
             layer, local = _owner(module, slot.names[0])
             if linear and slot.entries is not None and is_sparse(module, slot):
-                forward = partial(sparse_forward, layer, slot.entries, offsets[slot.span])
+                forward = partial(sparse_forward, layer, slot.entries, part)
                 stack.enter_context(replaced_forward(layer, forward))
                 continue
             if linear and _is_plain_matrix(layer, local):
                 stack.enter_context(replaced_forward(layer, partial(dense_forward, layer)))
-            whole.append(slot)
-        weights = offset_weights(module, whole, offsets, bases or {})
+            whole.append((slot, part))
+        weights = offset_weights(module, whole, bases or {})
         return functional_call(module, weights, (x,), tie_weights=False)
 
 

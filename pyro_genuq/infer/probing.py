@@ -1,7 +1,9 @@
 """Learning a network's structure by running it, without changing it."""
 
+import copy
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +56,28 @@ def take(x: Tensor, count: int) -> Tensor:
 def output_shape(net: nn.Module, x: Tensor) -> torch.Size:
     """The shape of the output for one example of ``x``."""
     return _run(net, take(x, 2)).shape[1:]
+
+
+def free_axes(net: nn.Module, x: Tensor) -> tuple[set[int], set[int]]:
+    """The axes of an input, and of an output, that ``net`` takes in any length: those of a grid."""
+    long = [axis for axis in range(1, x.ndim) if x.shape[axis] >= 4]
+    inputs: set[int] = set()
+    outputs: set[int] = set()
+    # A network refuses other shapes in its own way, and on a GPU a wrong index would be fatal.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        twin, x = copy.deepcopy(net).cpu(), take(x, 2).cpu()
+        before = _run(twin, x.clone()).shape
+        for axes in [*([axis] for axis in long), long[-2:], long[-3:]]:  # some need square grids
+            if inputs.issuperset(axis - 1 for axis in axes):
+                continue
+            longer = x
+            for axis in axes:
+                longer = longer.repeat_interleave(2, axis)
+            with suppress(Exception):
+                sizes = zip(before[1:], _run(twin, longer).shape[1:], strict=True)
+                if grown := {axis for axis, (old, new) in enumerate(sizes) if new != old}:
+                    inputs, outputs = inputs | {axis - 1 for axis in axes}, outputs | grown
+    return inputs, outputs
 
 
 def depends_on_mode(net: nn.Module, x: Tensor) -> bool:

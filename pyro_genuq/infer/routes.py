@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import dropwhile
 
 import torch
 from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch import Tensor, nn, vmap
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..seeding import forked_rng
+from .batch_norm import batch_norms, noiseless_statistics
 from .offsets import call_with_offsets, find_slots, is_sparse, replaced_forward, slots_by_layer
 from .probing import evaluating, layer_calls, take, trial, widest_layer
 
@@ -26,6 +27,7 @@ class OffsetRunner:
 
     In training mode the draws of an example share the network's own noise, such as its dropout
     masks. That noise is gone at prediction time, so it must not pass for predictive spread.
+    BatchNorm behind a generated weight takes its statistics from a further pass without offsets.
     """
 
     def __init__(self, net: nn.Module, positions: Tensor, x: Tensor) -> None:
@@ -33,6 +35,7 @@ class OffsetRunner:
         self.slots = find_slots(net, positions)
         self.layers = slots_by_layer(net, self.slots)
         self.axes = {call.layer: call.example_axis for call in layer_calls(net, x)}
+        self._reached = self._reached_layers()
         self._modules = list(net.modules())
         self._routes: dict[tuple[bool, ...], Route] = {}
 
@@ -48,7 +51,8 @@ class OffsetRunner:
         if route == self._one_by_one and (not independent or offsets.stride(1) == 0):
             route = self._shared_by_batch
         # vmap drops the marks by which render_model follows a site's value.
-        return track_provenance(route(x, detach_provenance(offsets)), get_provenance(offsets))
+        outputs = self._run(route, x, detach_provenance(offsets))
+        return track_provenance(outputs, get_provenance(offsets))
 
     def route(self, x: Tensor) -> Route:
         """The fastest route that is right in the present training and autograd modes."""
@@ -66,6 +70,18 @@ class OffsetRunner:
         )
         return copies + widest_layer(self.net, x)
 
+    def _reached_layers(self) -> set[nn.Module]:
+        """The layers that may see an offset: all but those that return before the first one."""
+        leaves = all(layer in self.axes and not list(layer.children()) for layer in self.layers)
+        return set(dropwhile(lambda layer: leaves and layer not in self.layers, self.axes))
+
+    def _leaks(self) -> bool:
+        return not self._reached.isdisjoint(batch_norms(self.net))
+
+    def _run(self, route: Route, x: Tensor, offsets: Tensor) -> Tensor:
+        with noiseless_statistics(self.net, x) if self._leaks() else nullcontext():
+            return route(x, offsets)
+
     def _choose(self, x: Tensor) -> Route:
         routes: list[Route] = [
             partial(self._whole_net, linear=True),
@@ -73,23 +89,25 @@ class OffsetRunner:
             partial(self._each_layer, vectorized=True),
             partial(self._each_layer, vectorized=False),
         ]
-        if any(_uses_batch_statistics(module) for module in self._modules):
+        if batch_norms(self.net) and not self._leaks():
             del routes[:2]
         with attempt(self.net, x.device):
             real = next(self.net.parameters()).real
             offsets = 0.1 * torch.randn(2, len(x), len(self.positions)).to(real)
             with torch.no_grad(), evaluating(self.net):
                 plain = self.net(x.clone())
-                rows = [self._shared_by_batch(x, offsets[:, i:])[:, i] for i in range(len(x))]
+                rows = [
+                    self._run(self._shared_by_batch, x, offsets[:, i:])[:, i] for i in range(len(x))
+                ]
             truth = torch.stack(rows, 1)
             tolerance = 0.01 * (truth - plain).abs().max() + 1e-5 * plain.abs().max()
             for route in routes:
                 # Whatever a route cannot do, it fails at in its own way.
                 try:
                     with evaluating(self.net):
-                        found = route(x, offsets)
+                        found = self._run(route, x, offsets)
                     if found.shape == truth.shape and (found - truth).abs().max() <= tolerance:
-                        route(x, offsets)
+                        self._run(route, x, offsets)
                         return route
                 except Exception:
                     continue
@@ -164,7 +182,3 @@ def attempt(net: nn.Module, device: torch.device) -> Iterator[None]:
     with trial(net, device), warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*performance drop")
         yield
-
-
-def _uses_batch_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)

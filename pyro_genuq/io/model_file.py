@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .. import nets
 from ..methods import Method
 from ..pde import Problem
+from ..resizable import Resizable
 from ..seeding import forked_rng
 from ..solvers import Solver
 from .stated_problem import check_same, describe
@@ -52,11 +53,11 @@ def save(method: Method | Solver, path: str | os.PathLike[str]) -> None:
             "frozen": _frozen(net),
         }
     tensors: dict[str, Tensor] = {}
-    for key, value in method.state_dict().items():
+    for key, value in _state(method).items():
         if not isinstance(value, Tensor):
             raise TypeError(f"State {key!r} is not a tensor, and a model file holds only tensors.")
         # A copy each, since safetensors refuses tied tensors.
-        copy = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        copy = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         tensors |= {key + _COMPLEX: torch.view_as_real(copy)} if copy.is_complex() else {key: copy}
     metadata = {_KEY: json.dumps(header, default=lambda number: number.tolist())}
     _write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
@@ -101,6 +102,12 @@ def load(
             f"{path} is damaged or comes from a release with other methods: {error!r}"
         ) from error
     return method
+
+
+def _state(module: nn.Module, prefix: str = "") -> dict[str, Any]:
+    state = module.state_dict(prefix=prefix, keep_vars=True)
+    state.pop("_metadata", None)  # neuraloperator's models list their constructor's arguments here
+    return state
 
 
 def _frozen(module: nn.Module) -> list[str]:
@@ -173,12 +180,19 @@ def _built_in(header: dict[str, Any], path: str | os.PathLike[str]) -> nn.Module
 
 def _check_fits(net: nn.Module, order: list[str], state: dict[str, Tensor]) -> None:
     """Refuse another architecture before any of its weights is overwritten."""
-    own = net.state_dict(keep_vars=True)
+    own = _state(net)
     saved = {key[4:]: value for key, value in state.items() if key.startswith("net.")}
+    sized_by_data = {
+        name
+        for path, module in net.named_modules()
+        if isinstance(module, Resizable)
+        for name, _ in module.named_buffers(path, recurse=False)
+    }
     differences = sorted(own.keys() ^ saved.keys()) + [
         f"{key}: {tuple(own[key].shape)} here, {tuple(saved[key].shape)} in the file"
         for key in sorted(own.keys() & saved.keys())
         if not nn.parameter.is_lazy(own[key]) and own[key].shape != saved[key].shape
+        if key not in sized_by_data
     ]
     if not differences and [name for name, _ in net.named_parameters()] != order:
         differences = ["the order or the tying of the parameters"]
@@ -190,6 +204,6 @@ def _check_fits(net: nn.Module, order: list[str], state: dict[str, Tensor]) -> N
 
 
 def _match_precision(module: nn.Module, state: dict[str, Tensor], prefix: str) -> None:
-    for key, tensor in module.state_dict(prefix=prefix, keep_vars=True).items():
+    for key, tensor in _state(module, prefix).items():
         if key in state and tensor.dtype != state[key].dtype:
             tensor.data = tensor.data.to(state[key].dtype)

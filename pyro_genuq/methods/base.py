@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import pyro
@@ -13,11 +13,13 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from ..arrays import Array, as_examples, as_pairs, check_finite, check_whole, joined
-from ..infer.bounds import output_bounds
+from ..infer.bounds import fixed_outputs, output_bounds
 from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
-from ..infer.probing import evaluating, output_shape, take, widest_layer
+from ..infer.probing import evaluating, free_axes, output_shape, take, widest_layer
 from ..infer.sampling import values_only
+from ..nets import ConvNet, PODDeepONet
+from ..nets.mesh_net import MeshNet
 from ..resizable import Resizable
 from ..seeding import forked_rng
 from .moments import Moments
@@ -35,6 +37,7 @@ class Method(Resizable, ABC):
     validation_tie: ClassVar[float] = 0.005
     validation_slack: ClassVar[float] = 0.0
     weight_law: ClassVar[str] = "point estimate, not a Bayesian posterior"
+    subsamples_points: ClassVar[bool] = True  # whether a step may score only part of a mesh
     loss: Any  # a Pyro ELBO that also binds into a module
     num_examples: Tensor  # in the training data; 0 until they are known
 
@@ -88,7 +91,7 @@ class Method(Resizable, ABC):
         self.normalize_batches([as_pairs(x, y)])
 
     def normalize_batches(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """:meth:`normalize` for data that come as ``(x, y)`` batches."""
+        """:meth:`normalize` for ``(x, y)`` batches that can be gone through more than once."""
         moments = None
         for x, y in batches:
             if moments is None:
@@ -98,11 +101,20 @@ class Method(Resizable, ABC):
             moments[1].add(y)
         if moments is None:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
-        grid_dims = getattr(self.net, "grid_dims", None)
+        if isinstance(self.net, MeshNet):
+            self.net.check_boundary(moments[1].least, moments[1].most)
+        input_grid, output_grid = self._grid_axes(x, *moments)
         if not self._are_indices(x):
-            self.inputs.fit(moments[0], grid_dims, self._like())
-        bounds = output_bounds(self.net, self.encode(x[:4]))
-        self.outputs.fit(moments[1], grid_dims, self._like(), bounds)
+            self.inputs.fit(moments[0], input_grid, self._like())
+        if isinstance(self.net, PODDeepONet) and not self.net.basis.numel():
+            self.net.fit_basis(self.encode(batch[0]) for batch in batches)
+        examples = self.encode(x[:4])
+        limits = output_bounds(self.net, examples), fixed_outputs(self.net, examples)
+        self.outputs.fit(moments[1], output_grid, self._like(), *limits)
+        if isinstance(self.net, ConvNet):
+            self.net.start_at(
+                self.outputs.encode_any(moments[1].pooled(output_grid)[0].to(self.device))
+            )
         self.num_examples.fill_(moments[1].count)
 
     def sample(self, x: Array, num_samples: int = 1000, *, seed: int | None = None) -> Tensor:
@@ -145,6 +157,7 @@ class Method(Resizable, ABC):
     def prepared(self, x: Tensor) -> Tensor:
         """:meth:`encode`, after making sure that the method has been built."""
         inputs = self.encode(x)
+        self.outputs.pinned = self.net.pinned if isinstance(self.net, MeshNet) else None
         if not self._ready:
             with torch.inference_mode(False), poutine.block(), forked_rng(self.device):
                 examples = take(inputs, 8)
@@ -163,16 +176,25 @@ class Method(Resizable, ABC):
         if trained is not None:
             declare_parameters(type(self).__name__, trained)
         training = y is not None and torch.is_grad_enabled()
-        with nullcontext() if training else evaluating(self.net):
+        with ExitStack() as stack:
+            if not training:
+                stack.enter_context(evaluating(self.net))
+            if y is not None and self.subsamples_points and isinstance(self.net, MeshNet):
+                self.check_target(x.shape[:1] + self.net.output_shape, y)
+                stack.enter_context(self.net.subsampled())
             yield inputs
 
     def observe(self, outputs: Tensor, y: Tensor | None, event_dim: int) -> Tensor:
         """The site ``"y"`` for draws with no likelihood, ``(..., examples, *points)``."""
         points = outputs.shape[outputs.ndim - event_dim :]
+        weights: Tensor | float = 1 / math.prod(points)
+        if isinstance(self.net, MeshNet):
+            y = None if y is None else self.net.restricted(y)
+            weights = weights * self.net.relative_weights()
         y = self.checked_target(outputs.shape[outputs.ndim - event_dim - 1 :], y)
         # The norm is a root mean square in normalised units.
         unit = self.outputs.inverse_scale().double() if self.outputs.fitted else 1.0
-        infer: Any = {"quadrature_weights": unit**2 / math.prod(points)}
+        infer: Any = {"quadrature_weights": unit**2 * weights}
         site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
         return pyro.sample("y", site, obs=y, infer=infer)
 
@@ -203,10 +225,26 @@ class Method(Resizable, ABC):
                 f"target has shape {tuple(y.shape[1:])}. They are never broadcast: reshape one."
             )
 
+    def _grid_axes(self, x: Tensor, inputs: Moments, outputs: Moments) -> tuple[set[int], set[int]]:
+        """The axes along which the points of an input, and of an output, share their units."""
+        ranks = inputs.origin.ndim, outputs.origin.ndim
+        if isinstance(self.net, MeshNet):
+            return inputs.grid_axes(), {ranks[1] - 1}
+        if (count := getattr(self.net, "grid_dims", None)) is not None:
+            first, second = (set(range(rank)[max(0, rank - count) :]) for rank in ranks)
+            return first, second
+        first, second = free_axes(self.net, self._unscaled(x[:2]))
+        return first | inputs.grid_axes(), second | outputs.grid_axes()
+
+    def _unscaled(self, x: Tensor) -> Tensor:
+        return x.to(self.device) if self._are_indices(x) else x.to(self._like())
+
     def _check_output_shape(self, x: Tensor, y: Tensor) -> None:
-        like = self._like()
-        x = x.to(like.device) if self._are_indices(x) else x.to(like)
-        self.check_target(y.shape[:1] + output_shape(self.net, x), y)
+        net = self.net
+        shape = (
+            net.output_shape if isinstance(net, MeshNet) else output_shape(net, self._unscaled(x))
+        )
+        self.check_target(y.shape[:1] + shape, y)
 
     def _like(self) -> Tensor:
         first = next(self.net.parameters())

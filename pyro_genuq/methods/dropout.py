@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from ..infer import EnergyScore
+from ..infer.batch_norm import noiseless_statistics
 from ..infer.probing import layer_calls
 from ..infer.taps import Tap, call_for_plates, find_taps
 from .base import Method, data_plate
@@ -60,6 +61,7 @@ class Dropout(Method):
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The Pyro model: a latent site ``"mask.<layer>"`` for each mask, and observed ``"y"``."""
         with self.running(x, y, self) as inputs, data_plate(len(x)), ExitStack() as stack:
+            stack.enter_context(noiseless_statistics(self.net, inputs))
             for layer, active in self._own_layers.items():
                 stack.callback(layer.train, layer.training)
                 layer.train(active)

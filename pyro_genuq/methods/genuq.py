@@ -190,7 +190,7 @@ class Operator:
         net = self._method.net
         for slot in find_slots(net, method.positions):
             parameter = net.get_parameter(slot.names[0])
-            parameter.copy_(slot.added(parameter, offsets))
+            parameter.copy_(slot.added(parameter, offsets[slot.span]))
 
     def __call__(self, x: Array) -> Tensor:
         """Map ``(examples, ...)`` to ``(examples, *points)``, differentiably in ``x``."""

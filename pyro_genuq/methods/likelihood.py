@@ -35,6 +35,7 @@ class LikelihoodMethod(Method):
     offsets. So it has the output's shape, at any resolution, and costs only those layers.
     """
 
+    subsamples_points = False
     head_positions: Tensor
 
     def __init__(self, net: nn.Module) -> None:

@@ -1,5 +1,7 @@
 """The statistics of training data, and which of their axes are grids."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -37,22 +39,24 @@ class Moments:
             for axis, products in enumerate(self.neighbours):
                 products += _lagged(shifted, axis + 1).sum(0)
 
-    def pooled(self, grid_dims: int | None) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation, shared along the axes of a grid.
+    def grid_axes(self) -> set[int]:
+        """The axes that look like those of a grid."""
+        shift, variance = self._central()
+        return {axis for axis in range(shift.ndim) if self._is_grid(axis, shift, variance)}
 
-        A grid is the last ``grid_dims`` axes or, for ``None``, each axis that looks like one.
-        """
-        shift = self.total / self.count
-        mean, variance = self.origin + shift, (self.squares / self.count - shift**2).clamp_min(0)
-        axes = range(mean.ndim)
-        if grid_dims is None:
-            grid = [axis for axis in axes if self._is_grid(axis, shift, variance)]
-        else:
-            grid = [axis for axis in axes if axis >= mean.ndim - grid_dims]
+    def pooled(self, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation, shared along ``axes``."""
+        shift, variance = self._central()
+        mean, grid = self.origin + shift, sorted(axes)
         if grid:
             between, mean = torch.var_mean(mean, grid, correction=0, keepdim=True)
             variance = variance.mean(grid, keepdim=True) + between
         return mean, variance.sqrt()
+
+    def _central(self) -> tuple[Tensor, Tensor]:
+        """The mean less the origin, and the variance."""
+        shift = self.total / self.count
+        return shift, (self.squares / self.count - shift**2).clamp_min(0)
 
     def _is_grid(self, axis: int, shift: Tensor, variance: Tensor) -> bool:
         """Whether the points along an axis are all alike, or change smoothly as a field does."""

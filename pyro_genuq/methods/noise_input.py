@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..infer import EnergyScore
+from ..infer.batch_norm import noiseless_statistics
 from ..infer.taps import Tap, call_for_plates, find_taps
 from .base import Method, data_plate
 
@@ -59,7 +60,11 @@ class NoiseInput(Method):
 
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The Pyro model: latent sites ``"noise.<layer>"`` and the observed site ``"y"``."""
-        with self.running(x, y, self) as inputs, data_plate(len(x)):
+        with (
+            self.running(x, y, self) as inputs,
+            noiseless_statistics(self.net, inputs),
+            data_plate(len(x)),
+        ):
             drawn: dict[str, Tensor] = {}
             matrices = self.noise_weights.split([tap.width for tap in self._taps])
             hooks = (

@@ -1,7 +1,7 @@
 """Moving between the user's units and a network's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Normalizer(Resizable):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
+        self.pinned: Tensor | None = None  # points that, like constant columns, take no noise
         self.register_buffer("loc", torch.empty(0))
         self.register_buffer("scale", torch.empty(0))
 
@@ -32,18 +33,22 @@ class Normalizer(Resizable):
     def fit(
         self,
         moments: Moments,
-        grid_dims: int | None,
+        grid: Iterable[int],
         like: Tensor,
         bounds: tuple[Tensor, Tensor] | None = None,
+        fixed: Tensor | None = None,
     ) -> None:
         """Take the statistics, at the precision of the data or of ``like``, whichever is finer.
 
-        ``bounds`` is the range that encoded values must lie in.
+        They are shared along the axes in ``grid``. ``bounds`` is the range that encoded values must
+        lie in. ``fixed`` holds the values that they must take at some points, and NaN at others.
         """
         dtype = torch.promote_types(moments.dtype, like.dtype)
-        loc, scale = moments.pooled(grid_dims)
+        loc, scale = moments.pooled(grid)
         if bounds is not None:
             loc, scale = _within(bounds, moments, loc, scale)
+        elif fixed is not None:
+            loc, scale = _through(fixed.to(loc), moments, loc, scale)
         self.fill(loc=loc.to(like.device, dtype), scale=scale.to(like.device, dtype))
 
     def inverse_scale(self) -> Tensor:
@@ -84,13 +89,16 @@ class Normalizer(Resizable):
 
     def log_volume(self, points: torch.Size) -> Tensor | float:
         """The log-determinant of :meth:`decode` on the columns that vary."""
-        return (
-            self.scale.where(self.scale > 0, 1).log().expand(points).sum() if self.fitted else 0.0
-        )
+        if not self.fitted:
+            return 0.0
+        logs = self.scale.where(self.scale > 0, 1).log().expand(points)
+        return self.varying(logs, len(points)).sum()
 
     def _kept(self, points: torch.Size) -> Tensor | None:
         """The flat indices of the columns that vary, or None if all do or none does."""
         varies = self.scale > 0
+        if self.pinned is not None:
+            varies = varies & ~self.pinned if self.fitted else ~self.pinned
         if varies.all() or not varies.any():
             return None
         return varies.expand(points).flatten().nonzero()[:, 0]
@@ -118,6 +126,36 @@ class Normalizer(Resizable):
             )
 
 
+def _pooled(values: Tensor, reduce: Callable[..., Tensor], like: Tensor) -> Tensor:
+    """Reduce over the points that share one of the statistics in ``like``."""
+    axes = [axis for axis, size in enumerate(like.shape) if size == 1]
+    return (reduce(values, axes, keepdim=True) if axes else values).to(like)
+
+
+def _through(fixed: Tensor, moments: Moments, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+    """A ``loc`` and ``scale`` under which a network's fixed outputs stay a boundary condition.
+
+    Zeros stand for the level that the data have there. Other values, if the data agree with them,
+    show that the network works in the user's units.
+    """
+    known = ~fixed.isnan()
+
+    def there(values: Tensor, reduce: Callable[..., Tensor], otherwise: float) -> Tensor:
+        return _pooled(values.where(known, otherwise), reduce, mean)
+
+    least, most = (
+        there(moments.least, torch.amin, math.inf),
+        there(moments.most, torch.amax, -math.inf),
+    )
+    level = (least + most) / 2
+    level = level.where(level.abs() > most - least + 1e-6 * std, 0)
+    zero = there(fixed.abs(), torch.amax, -1) == 0
+    misfit = (moments.least - fixed).abs().maximum((moments.most - fixed).abs())
+    own_units = ~zero & least.isfinite() & (there(misfit, torch.amax, 0) <= 0.01 * std) & (std > 0)
+    shifted = zero & (there(torch.ones_like(fixed), torch.sum, 0) < fixed.numel() / mean.numel())
+    return level.where(shifted, mean).where(~own_units, 0), std.where(~own_units, 1)
+
+
 def _within(
     bounds: tuple[Tensor, Tensor], moments: Moments, mean: Tensor, std: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -127,12 +165,8 @@ def _within(
     positive draws. Elsewhere the data's range, with a margin, is mapped into the network's.
     """
 
-    def pooled(values: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
-        axes = [axis for axis, size in enumerate(mean.shape) if size == 1]
-        return (reduce(values, axes, keepdim=True) if axes else values).to(mean)
-
-    low, least = (pooled(values, torch.amin) for values in (bounds[0], moments.least))
-    high, most = (pooled(values, torch.amax) for values in (bounds[1], moments.most))
+    low, least = (_pooled(values, torch.amin, mean) for values in (bounds[0], moments.least))
+    high, most = (_pooled(values, torch.amax, mean) for values in (bounds[1], moments.most))
     # Probing may fall a little short of a bound, and bounds are mostly whole numbers.
     respected = (least >= (low + 1e-3).floor().minimum(low)) & (
         most <= (high - 1e-3).ceil().maximum(high)

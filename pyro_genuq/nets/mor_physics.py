@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .grids import with_channels
 from .mlp import perceptron
 
 _WAVENUMBER_UNIT = 8.0  # brings the modes that usually carry the signal to order one
@@ -63,20 +64,15 @@ class MORPhysics(nn.Module):
 
         With one input channel, that axis may be left out. A single output channel's then is too.
         """
-        bare = u.ndim == self.grid_dims + 1 and self.in_channels == 1
-        if not bare and (u.ndim != self.grid_dims + 2 or u.shape[1] != self.in_channels):
-            raise ValueError(
-                f"This MORPhysics takes (examples, {self.in_channels} channels, {self.grid_dims} "
-                f"grid axes), not {tuple(u.shape)}. Set dims and in_channels to match the data."
-            )
+        fields = with_channels(u, self)
         grid, axes = u.shape[-self.grid_dims :], tuple(range(-self.grid_dims, 0))
-        pointwise = self.h(u[..., None] if bare else u.movedim(1, -1)).movedim(-1, 1)
+        pointwise = self.h(fields.movedim(1, -1)).movedim(-1, 1)
         spectrum = torch.fft.rfftn(pointwise, dim=axes)
         wavenumbers = _wavenumbers(grid, u) / _WAVENUMBER_UNIT
         g = torch.complex(self.g_real(wavenumbers), self.g_imag(wavenumbers)).movedim(-1, 0)
         mixed = g.unflatten(0, (self.out_channels, self.terms)) * spectrum[:, None]
         v = torch.fft.irfftn(mixed.sum(2) if self.terms > 1 else mixed.squeeze(2), grid, axes)
-        return v.squeeze(1) if bare and self.out_channels == 1 else v
+        return v.squeeze(1) if u.ndim < fields.ndim else v
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, for model files."""

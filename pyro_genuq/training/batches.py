@@ -48,9 +48,16 @@ class LoaderBatches:
 
 
 def split(
-    x: Array | DataLoader[Any], y: Array | None, validation: Validation, batch_size: int | None
+    x: Array | DataLoader[Any],
+    y: Array | None,
+    validation: Validation,
+    batch_size: int | None,
+    batch_points: int | None,
 ) -> tuple[Iterable[Batch], Iterable[Batch] | None]:
-    """The training batches and the validation batches, if any."""
+    """The training batches and the validation batches, if any.
+
+    A default batch holds at most ``batch_points`` outputs, as long as that leaves a few examples.
+    """
     share = validation if isinstance(validation, int | float) else 0
     if not 0 <= share < 1:
         raise ValueError(f"validation is the share to hold out, in [0, 1), not {validation}.")
@@ -64,7 +71,8 @@ def split(
     else:
         inputs, targets = (values.detach() for values in as_pairs(x, y))
         rows, others = _hold_out(torch.arange(len(inputs)), share)
-        size = batch_size or min(64, max(16, len(rows) // 8))
+        most = 64 if batch_points is None else max(4, batch_points // targets[0].numel())
+        size = batch_size or min(64, most, max(16, len(rows) // 8))
         train = ArrayBatches(inputs, targets, rows, size, shuffle=True)
         held = _validation_batches(inputs, targets, others, size) if share else None
     if isinstance(validation, DataLoader):

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from ..arrays import Array, check_whole
 from ..infer.probing import depends_on_mode, evaluating
 from ..methods import Method
+from ..nets.mesh_net import MeshNet
 from ..seeding import seeded
 from ..solvers import Solver
 from .batches import Batch, Validation, split
@@ -26,6 +27,7 @@ from .solving import solve
 from .weights import Average, Snapshot
 
 _BLOW_UP = 30  # times the starting loss
+_BATCH_POINTS = 2**17
 
 
 def fit(
@@ -59,7 +61,7 @@ def fit(
             at random, by default 0.15. With 0, the last weights are kept.
         epochs: The most passes over the data. By default, about 3,600 steps' worth, and
             more for large data.
-        batch_size: By default 64, and less for small data.
+        batch_size: By default 64, and less for small data or for large fields.
         learning_rate: The peak rate. By default the schedule's own.
         schedule: ``"auto"`` is SOAP with a linear decay, weight averaging and early stopping.
             ``"paper"`` is Adam at 1e-3, 1e-4, 1e-5 and 1e-6 for 400 epochs each.
@@ -99,7 +101,9 @@ def fit(
             return history
         if x is None:
             raise TypeError("fit needs data: give arrays x and y, or a DataLoader of (x, y) pairs.")
-        train, held = split(x, y, 0.15 if validation is None else validation, batch_size)
+        # On a mesh, a step's cost hardly grows with its batch.
+        points = None if isinstance(method.net, MeshNet) else _BATCH_POINTS
+        train, held = split(x, y, 0.15 if validation is None else validation, batch_size, points)
         if not method.outputs.fitted:
             method.normalize_batches(train)
         trainer = _Trainer(method, train, held, recipe, hide_progress)
@@ -153,6 +157,12 @@ class _Trainer:
         settle = self.schedule.adaptive and depends_on_mode(net, self.method.encode(self.example))
         reserved = epochs // 5 if settle else 0
         self._run(epochs - reserved, learning_rate)
+        done = len(self.history.train)
+        if done < epochs - reserved and not self.history.diverged:
+            # Stopping early skips the falling rate that settles the weights, so add a short one.
+            self._run(
+                min(epochs - reserved - done, self.history.best_epoch // 2), learning_rate / 2
+            )
         if reserved and not self.history.diverged:
             # The spread has grown to cover the noise of dropout and of batch statistics, which
             # predictions do not have. Finish on the network as it will be sampled.
