@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.tri import Triangulation
 from torch import Tensor
 
 import pyro_genuq as gq
@@ -63,9 +64,11 @@ def _trace(disk: Disk, values: Tensor) -> Tensor:
 
 def _contours(disk: Disk, values: Tensor, ax: Axes, title: str, top: float | None = None) -> None:
     size = values.abs().max().item() if top is None else top
-    style: Any = {"cmap": "RdBu_r", "vmin": -size} if top is None else {"vmin": 0}
+    style: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -size} if top is None else {"vmin": 0}
     x, y = disk.points.T
-    image = ax.tripcolor(x, y, disk.mesh.t.T, values, shading="gouraud", vmax=size, **style)
+    image = ax.tripcolor(
+        Triangulation(x, y, disk.mesh.t.T), values.numpy(), shading="gouraud", vmax=size, **style
+    )
     ax.figure.colorbar(image, ax=ax)
     ax.axhline(0, color="red", linewidth=0.8)
     ax.set(title=title, aspect="equal")

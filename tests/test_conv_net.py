@@ -31,7 +31,9 @@ def test_a_periodic_network_follows_a_shift(architecture):
     torch.testing.assert_close(net(u.roll(4, 2)), net(u).roll(4, 2), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("bounds", [(0, 1), (-2, 0.5), (0, None), (None, 0.3), (-0.25, None)])
+@pytest.mark.parametrize(
+    "bounds", [(0, 1), (-2, 0.5), (0, None), (None, 0.3), (-10, None), (-90, 90)]
+)
 def test_draws_start_at_the_mean_and_stay_within_the_bounds(bounds):
     u, v = torch.randn(30, 16), 0.2 * torch.rand(30, 16)
     method = gq.GenUQ(gq.nets.ConvNet(1, bounds=bounds))
@@ -44,6 +46,17 @@ def test_draws_start_at_the_mean_and_stay_within_the_bounds(bounds):
     nn.init.zeros_(method.net.head.linear.weight), nn.init.zeros_(method.net.head.linear.bias)
     start = method.outputs.decode(method.net(u))
     torch.testing.assert_close(start, v.mean().expand_as(start))
+
+
+def test_the_units_of_the_bounds_only_scale_the_draws():
+    u, v, draws, losses = torch.randn(30, 16), torch.rand(30, 16).clamp_min(0.1) - 0.1001, [], []
+    for unit in (1, 1e-7):
+        torch.manual_seed(0)
+        method = gq.Deterministic(gq.nets.ConvNet(1, widths=(4,), bounds=(0, unit)))
+        losses.append(gq.fit(method, u, unit * v, epochs=2, seed=0).train)
+        draws.append(method.sample(u, 1) / unit)
+    torch.testing.assert_close(*draws, atol=0.02, rtol=0)
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -63,6 +76,10 @@ def test_every_method_fits_a_volume_and_survives_a_file(kind, architecture, devi
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
+        (
+            lambda: gq.fit(gq.GenUQ(gq.nets.ConvNet(1, bounds=(0, 1))), *torch.randn(2, 9, 8)),
+            "beyond",
+        ),
         (lambda: gq.nets.ConvNet(4), "1, 2 or 3"),
         (lambda: gq.nets.ConvNet(1, bounds=(1, 0)), "least, greatest"),
         (lambda: gq.nets.ConvNet(2)(torch.zeros(4, 3, 8, 8)), "in_channels"),

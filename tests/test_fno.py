@@ -17,7 +17,7 @@ def network():
 def pairs(count, size):
     """A wave under a random gain, held at zero on two sides as the public Darcy data are."""
     x = torch.arange(size) / size
-    u = torch.randn(count, 1, 1, 1) * torch.cos(2 * torch.pi * x).expand(size, size)
+    u = torch.randn(count, 1, 1, 1) * torch.cos(2 * torch.pi * x + 0.2).expand(size, size)
     return u, torch.rand(count, 1, 1, 1) * u * (x > 0) * (x > 0)[:, None] + 3 * (x > 0)
 
 

@@ -7,7 +7,7 @@ from networks import Custom
 
 import pyro_genuq as gq
 from models import periodic
-from pyro_genuq.methods.normalization import Moments
+from pyro_genuq.methods.moments import Moments
 
 
 @given(st.integers(0, 2**16), st.integers(1, 30), st.floats(-1e8, 1e8))
@@ -51,8 +51,10 @@ def test_a_boundary_condition_built_into_any_network_survives(case):
     torch.testing.assert_close(ends, y[0, [0, -1]].expand_as(ends))
 
 
-def test_the_axes_that_a_network_takes_in_any_length_are_grids():
+@pytest.mark.parametrize(("ratio", "points"), [(10, 1), (1e4, 10)])
+def test_an_axis_of_any_length_is_a_grid_unless_its_units_differ(ratio, points):
     method = gq.GenUQ(torch.nn.Conv1d(8, 8, 1))
-    rough = torch.randn(30, 8, 10) * torch.logspace(0, 3, 10) * torch.logspace(0, 3, 8)[:, None]
+    rough = torch.randn(200, 8, 10) * ratio ** torch.linspace(0, 1, 10)
+    rough *= torch.logspace(0, 3, 8)[:, None]
     method.normalize(rough, rough)
-    assert method.inputs.scale.shape == method.outputs.scale.shape == (8, 1)
+    assert method.inputs.scale.shape == method.outputs.scale.shape == (8, points)

@@ -11,7 +11,7 @@ from pyro.optim import Adam
 from test_contract import METHODS
 
 import pyro_genuq as gq
-from pyro_genuq.nets.pod import principal_modes
+from pyro_genuq.nets.pod import principal_modes, relevance
 
 X = torch.linspace(0, 1, 40) ** 2  # a graded mesh
 DEVICES = [
@@ -49,6 +49,37 @@ def test_the_modes_are_those_of_an_svd_however_the_data_are_batched(seed, count,
     np.testing.assert_allclose(mean, data.mean(0), atol=1e-9)
     np.testing.assert_allclose(variances, sizes[:kept] ** 2 / count, rtol=1e-3)
     np.testing.assert_allclose(abs(modes.numpy() @ rows[:kept].T), np.eye(kept), atol=0.01)
+
+
+def test_a_feature_gets_the_share_of_the_variance_that_it_explains():
+    c = torch.linalg.qr(torch.cat([torch.ones(2000, 1), torch.randn(2000, 3)], 1)).Q[:, 1:]
+    c = 2000**0.5 * c * torch.tensor([1, 0.1, 0.5])
+    v = 5 + c[:, :2] * torch.tensor([1, 30]) + 0.01 * torch.randn(2000, 2)
+    variances = (c * relevance(zip(c.split(300), v.split(300), strict=True))).var(0)
+    torch.testing.assert_close(
+        variances, 1.26 * torch.tensor([0.1, 0.9, 0]).double(), atol=0.01, rtol=0
+    )
+
+
+def test_a_basis_fitted_beforehand_gets_the_units_that_it_was_fitted_in():
+    (u, v), net = pairs(40), small()
+    net.fit_basis(1000 + 50 * u)
+    method = gq.Deterministic(torch.nn.Sequential(net))
+    method.normalize(1000 + 50 * u, v)
+    torch.testing.assert_close(
+        method.sample(1000 + 50 * u, 1)[0], method.outputs.decode(net(1000 + 50 * u))
+    )
+
+
+def test_scalar_inputs_and_points_that_are_all_on_the_boundary(tmp_path):
+    method, u = gq.MeanField(small(boundary=torch.nn.PReLU().double())), torch.randn(20)
+    method.normalize(u, 300 + u[:, None] * X)
+    with method.net.at([0.0]):
+        assert (method.sample(u, 3) == 300).all()
+        with pytest.raises(ValueError, match="Save after"):
+            gq.save(method, tmp_path / "model")
+    gq.save(method, tmp_path / "model")
+    assert gq.load(tmp_path / "model").sample(u, 1).shape == (1, 20, 40)
 
 
 def test_the_basis_never_sees_validation_inputs_and_is_kept_by_later_fits():
@@ -132,7 +163,10 @@ def test_a_small_mesh_far_from_the_origin_keeps_its_digits():
         (lambda: small().at(torch.rand(20, 2)).__enter__(), "1 coordinates"),
         (lambda: gq.fit(gq.GenUQ(small(input_weights=X)), *pairs(9)), "40 input_weights"),
         (lambda: gq.fit(gq.GenUQ(small()), *pairs(9, X[1:])), "never broadcast"),
-        (lambda: gq.fit(gq.GenUQ(small()), *torch.randn(2, 9, 40)), "boundary is zero"),
+        (
+            lambda: gq.fit(gq.GenUQ(small()), torch.randn(9), pairs(9)[1] + 0.02 * X),
+            "boundary is zero",
+        ),
     ],
 )
 def test_mistakes_are_named(mistake, message):

@@ -59,8 +59,8 @@ def output_shape(net: nn.Module, x: Tensor) -> torch.Size:
 
 
 def free_axes(net: nn.Module, x: Tensor) -> tuple[set[int], set[int]]:
-    """The axes of an input, and of an output, that ``net`` takes in any length: those of a grid."""
-    long = [axis for axis in range(1, x.ndim) if x.shape[axis] >= 4]
+    """The axes of an input, and of an output, that ``net`` takes in any length."""
+    long = [axis for axis in range(1, x.ndim) if x.shape[axis] >= 8]
     inputs: set[int] = set()
     outputs: set[int] = set()
     # A network refuses other shapes in its own way, and on a GPU a wrong index would be fatal.

@@ -13,18 +13,18 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from ..arrays import Array, as_examples, as_pairs, check_finite, check_whole, joined
-from ..infer.bounds import fixed_outputs, output_bounds
 from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
-from ..infer.probing import evaluating, free_axes, output_shape, take, widest_layer
+from ..infer.probing import evaluating, output_shape, take, widest_layer
 from ..infer.sampling import values_only
-from ..nets import ConvNet, PODDeepONet
+from ..nets import PODDeepONet
 from ..nets.mesh_net import MeshNet
 from ..resizable import Resizable
 from ..seeding import forked_rng
 from .moments import Moments
 from .normalization import Normalizer
 from .prediction import Prediction
+from .units import grid_axes, output_units
 
 _BLOCK = 2**23  # numbers that one pass through the network may hold in a tensor
 
@@ -101,21 +101,20 @@ class Method(Resizable, ABC):
             moments[1].add(y)
         if moments is None:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
-        if isinstance(self.net, MeshNet):
-            self.net.check_boundary(moments[1].least, moments[1].most)
-        input_grid, output_grid = self._grid_axes(x, *moments)
-        if not self._are_indices(x):
-            self.inputs.fit(moments[0], input_grid, self._like())
-        if isinstance(self.net, PODDeepONet) and not self.net.basis.numel():
-            self.net.fit_basis(self.encode(batch[0]) for batch in batches)
-        examples = self.encode(x[:4])
-        limits = output_bounds(self.net, examples), fixed_outputs(self.net, examples)
-        self.outputs.fit(moments[1], output_grid, self._like(), *limits)
-        if isinstance(self.net, ConvNet):
-            self.net.start_at(
-                self.outputs.encode_any(moments[1].pooled(output_grid)[0].to(self.device))
-            )
-        self.num_examples.fill_(moments[1].count)
+        net, (inputs, outputs), like = self.net, moments, self._like()
+        input_grid, output_grid = grid_axes(net, self._unscaled(x[:2]), inputs, outputs)
+        if isinstance(net, MeshNet):
+            net.check_boundary(outputs.least, outputs.most, outputs.pooled(output_grid)[1])
+        loc, scale = inputs.pooled(input_grid)
+        # A basis takes the user's units, so that it stays right whoever fitted it.
+        if not self._are_indices(x) and not any(isinstance(m, PODDeepONet) for m in net.modules()):
+            self.inputs.assign(loc, scale, inputs.dtype, like)
+        if isinstance(net, PODDeepONet) and not net.basis.numel():
+            net.fit_basis((u for u, _ in batches), scale)
+            net.weigh_modes(batches, *outputs.pooled(output_grid))
+        units = output_units(net, self.encode(x[:4]), outputs, output_grid)
+        self.outputs.assign(*units, outputs.dtype, like)
+        self.num_examples.fill_(outputs.count)
 
     def sample(self, x: Array, num_samples: int = 1000, *, seed: int | None = None) -> Tensor:
         """Draw outputs. Their noise is independent from input to input.
@@ -203,7 +202,7 @@ class Method(Resizable, ABC):
         if y is not None:
             self.check_target(predicted, y)
         self.outputs.check(predicted[1:])
-        return None if y is None else y.to(self.device)
+        return None if y is None else y.to(self._like() if y.dtype == torch.bool else self.device)
 
     def encode(self, x: Tensor) -> Tensor:
         """Inputs as the network takes them: normalised, in its precision and on its device."""
@@ -224,17 +223,6 @@ class Method(Resizable, ABC):
                 f"The network's output has shape {tuple(predicted[1:])} for each example, but the "
                 f"target has shape {tuple(y.shape[1:])}. They are never broadcast: reshape one."
             )
-
-    def _grid_axes(self, x: Tensor, inputs: Moments, outputs: Moments) -> tuple[set[int], set[int]]:
-        """The axes along which the points of an input, and of an output, share their units."""
-        ranks = inputs.origin.ndim, outputs.origin.ndim
-        if isinstance(self.net, MeshNet):
-            return inputs.grid_axes(), {ranks[1] - 1}
-        if (count := getattr(self.net, "grid_dims", None)) is not None:
-            first, second = (set(range(rank)[max(0, rank - count) :]) for rank in ranks)
-            return first, second
-        first, second = free_axes(self.net, self._unscaled(x[:2]))
-        return first | inputs.grid_axes(), second | outputs.grid_axes()
 
     def _unscaled(self, x: Tensor) -> Tensor:
         return x.to(self.device) if self._are_indices(x) else x.to(self._like())

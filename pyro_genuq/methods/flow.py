@@ -56,7 +56,8 @@ class Flow(LikelihoodMethod):
             if scale.shape[1] < features:
                 raise ValueError(
                     f"The flow was built for at least {features} outputs that vary, and now there "
-                    f"are {scale.shape[1]}. Build a new Flow and normalise it before any call."
+                    f"are {scale.shape[1]}. Ask for more points, or build a new Flow and "
+                    "normalise it before any call."
                 )
             return self.observe_noisy(mean, _Residual(flow, scale, others[..., :features]), y)
 

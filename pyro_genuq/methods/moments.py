@@ -1,6 +1,6 @@
 """The statistics of training data, and which of their axes are grids."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor
@@ -39,10 +39,11 @@ class Moments:
             for axis, products in enumerate(self.neighbours):
                 products += _lagged(shifted, axis + 1).sum(0)
 
-    def grid_axes(self) -> set[int]:
-        """The axes that look like those of a grid."""
+    def grid_axes(self, free: Container[int] = ()) -> set[int]:
+        """The axes that look like a grid's. Those of a ``free`` length need less evidence."""
         shift, variance = self._central()
-        return {axis for axis in range(shift.ndim) if self._is_grid(axis, shift, variance)}
+        axes = range(shift.ndim)
+        return {axis for axis in axes if self._is_grid(axis, shift, variance, axis in free)}
 
     def pooled(self, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation, shared along ``axes``."""
@@ -58,7 +59,7 @@ class Moments:
         shift = self.total / self.count
         return shift, (self.squares / self.count - shift**2).clamp_min(0)
 
-    def _is_grid(self, axis: int, shift: Tensor, variance: Tensor) -> bool:
+    def _is_grid(self, axis: int, shift: Tensor, variance: Tensor, free: bool) -> bool:
         """Whether the points along an axis are all alike, or change smoothly as a field does."""
         if shift.shape[axis] < _SHORTEST_GRID:
             return False
@@ -68,6 +69,9 @@ class Moments:
 
         mean, std = profile(self.origin + shift), profile(variance).sqrt()
         if std.max() <= 3 * std.min() and mean.max() - mean.min() <= 2 * std.min():
+            return True
+        inner = std[1:-1].where(std[1:-1] > 0, std.max())  # a boundary may be all but fixed
+        if free and max(std.max(), mean.max() - mean.min()) <= 30 * inner.min():
             return True
         covariance = profile(self.neighbours[axis] / self.count - _lagged(shift, axis))
         varying = _lagged(std, 0) > 0  # fixed boundary values say nothing either way

@@ -12,6 +12,7 @@ from torch.nn import functional
 from ..arrays import check_whole
 from .grids import with_channels
 
+Bounds = tuple[float | None, float | None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _POOLS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
@@ -27,7 +28,8 @@ class ConvNet(nn.Module):
         out_channels: Output channels.
         architecture: ``"unet"`` halves the grid from one width to the next, and its coarsest level
             sees the whole field. ``"paper"`` is the GenUQ paper's seven blocks of convolution,
-            BatchNorm and GELU, in which a point sees 7 points to each side.
+            BatchNorm and GELU, in which a point sees 7 points to each side. Its last GELU,
+            which puts a floor under the output, gives way to ``bounds``.
         widths: The hidden channels, by default ``(16, 32, 64)`` or the paper's.
         bounds: The least and greatest output, with ``None`` for an open end. A sigmoid or a
             softplus keeps every draw within them.
@@ -40,6 +42,7 @@ class ConvNet(nn.Module):
     """
 
     level: Tensor
+    handed_over: Tensor
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class ConvNet(nn.Module):
         *,
         architecture: Literal["unet", "paper"] = "unet",
         widths: Sequence[int] | None = None,
-        bounds: tuple[float | None, float | None] | None = None,
+        bounds: Bounds | None = None,
         periodic: bool = False,
     ) -> None:
         super().__init__()
@@ -65,6 +68,7 @@ class ConvNet(nn.Module):
             check_whole(size, "Each number of channels")
         self.bounds = _checked(bounds)
         self.register_buffer("level", torch.zeros(out_channels, *[1] * dims))
+        self.register_buffer("handed_over", torch.tensor(False))
         if architecture == "unet":
             self.body: nn.Module = _UNet(dims, in_channels, self.widths, periodic)
             self.head: nn.Module = _Pointwise(self.widths[0], out_channels)
@@ -87,33 +91,50 @@ class ConvNet(nn.Module):
         v = self._bounded(self.head(self.body(fields)))
         return v.squeeze(1) if u.ndim < fields.ndim else v
 
-    def start_at(self, mean: Tensor) -> None:
-        """Centre a bounded output on each channel's ``mean``, once. A method does this itself.
+    def hand_over_bounds(
+        self, mean: Tensor, std: Tensor, least: Tensor, most: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Go over to bounds at 0 and 1, and return the ``loc`` and ``scale`` that undo the change.
 
-        From the middle of its range, a network with sparse targets runs so far into the flat end
-        of the sigmoid that it never comes back.
+        A method calls it with its targets' statistics. The output is also centred on their mean:
+        from mid-range, sparse targets drive a sigmoid so far into its flat end that it stays there.
         """
-        low, high = self.bounds or (None, None)
-        if self.level.any() or (low is None and high is None):
-            return
-        if low is not None and high is not None:
-            level = ((mean - low) / (high - low)).logit(1e-3)
+        low, high = self.bounds or (-math.inf, math.inf)
+        slack = 0.01 * std
+        if (least < low - slack).any() or (most > high + slack).any():
+            raise ValueError(
+                f"The targets run from {least.min():.4g} to {most.max():.4g}, beyond the network's "
+                f"bounds ({low}, {high}). Widen the bounds, or clip the targets."
+            )
+        loc = torch.full_like(mean, low if low > -math.inf else high)
+        gap = (mean - loc).abs()
+        if high - low < math.inf:
+            scale, level = torch.full_like(std, high - low), (gap / (high - low)).logit(1e-3)
         else:
-            gap = (mean - (low or high or 0)).abs().clamp_min(1e-3)
-            level = (gap + (-gap).expm1().neg().log()) * (1 if high is None else -1)
-        self.level.copy_(level.reshape(self.level.shape))
+            scale = std.hypot(gap)
+            level = (gap / scale).nan_to_num(1).clamp_min(1e-3).expm1().log()
+        if not self.handed_over:
+            self.level.copy_(level.reshape(self.level.shape))
+            self.handed_over.fill_(True)
+        return loc, scale
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, for model files."""
-        names = ("in_channels", "out_channels", "architecture", "widths", "bounds", "periodic")
-        return {"dims": self.grid_dims} | {name: getattr(self, name) for name in names}
+        names = ("in_channels", "out_channels", "architecture", "widths", "periodic")
+        ends = self.bounds and [end if math.isfinite(end) else None for end in self.bounds]
+        return {"dims": self.grid_dims, "bounds": ends} | {n: getattr(self, n) for n in names}
 
     def _bounded(self, v: Tensor) -> Tensor:
-        low, high = self.bounds or (None, None)
-        if low is None:
-            return v if high is None else high - functional.softplus(-v - self.level)
-        v = v + self.level
-        return low + (functional.softplus(v) if high is None else (high - low) * v.sigmoid())
+        if self.bounds is None:
+            return v
+        low, high = self.bounds
+        start = low if low > -math.inf else high
+        if high - low < math.inf:
+            unit, span = (v + self.level).sigmoid(), high - low
+        else:
+            unit, span = functional.softplus(v + self.level) * (1 if start == low else -1), 1.0
+        kept = (~self.handed_over).to(v.dtype)
+        return unit * (kept * span + (1 - kept)) + kept * start
 
 
 class _UNet(nn.Module):
@@ -164,12 +185,9 @@ def _convolution(dims: int, inputs: int, outputs: int, periodic: bool) -> nn.Mod
     return layer
 
 
-def _checked(
-    bounds: tuple[float | None, float | None] | None,
-) -> tuple[float | None, float | None] | None:
-    if bounds is None:
-        return None
-    low, high = (None if end is None or math.isinf(end) else float(end) for end in bounds)
-    if not (-math.inf if low is None else low) < (math.inf if high is None else high):
+def _checked(bounds: Bounds | None) -> tuple[float, float] | None:
+    low, high = bounds or (None, None)
+    low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
+    if not low < high:
         raise ValueError(f"bounds must be (least, greatest), such as (0, 1), but is {bounds}.")
-    return low, high
+    return None if (low, high) == (-math.inf, math.inf) else (low, high)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +39,8 @@ class MeshNet(Resizable):
                 check_whole(size, name)
         self.channels, self.training_points = channels, training_points
         self.subset: Tensor | None = None  # the points in use, if not all
-        self._boundary = boundary if callable(boundary) else None
+        self._boundary = partial(boundary) if callable(boundary) else None  # never a submodule
+        self._moved = False
         # Coordinates stay in float64 so that a small mesh far from the origin keeps its digits.
         coordinates = _coordinates(points)
         low, high = coordinates.aminmax(dim=0)
@@ -82,10 +85,12 @@ class MeshNet(Resizable):
         new = self._laid_out(coordinates, None, boundary)
         old = {name: getattr(self, name) for name in new}
         self.fill(**{name: values.to(old[name]) for name, values in new.items()})
+        before, self._moved = self._moved, True
         try:
             yield
         finally:
             self.fill(**old)
+            self._moved = before
 
     @contextmanager
     def subsampled(self) -> Iterator[None]:
@@ -101,15 +106,16 @@ class MeshNet(Resizable):
         finally:
             self.subset = None
 
-    def check_boundary(self, least: Tensor, most: Tensor) -> None:
+    def check_boundary(self, least: Tensor, most: Tensor, std: Tensor) -> None:
         """Refuse targets, given by each point's range, that are not level on the boundary."""
         pinned = self.pinned.to(least.device)
         if pinned.any():
-            there = most[..., pinned].amax(-1) - least[..., pinned].amin(-1)
-            if (there > 0.5 * (most.amax(-1) - least.amin(-1))).any():
+            span = most[..., pinned].amax(-1) - least[..., pinned].amin(-1)
+            if (span > 0.02 * std[..., 0]).any():
                 raise ValueError(
-                    "The targets vary widely at points where boundary is zero. Check that they "
-                    "are in the order of points, or subtract the boundary values from them."
+                    f"The targets vary by {span.max():.3g} where boundary is zero. Check that they "
+                    "are in the order of points, and subtract their boundary values or set them "
+                    "to zero there. Or leave boundary out."
                 )
 
     def restricted(self, values: Tensor) -> Tensor:
@@ -123,6 +129,11 @@ class MeshNet(Resizable):
     def in_use(self) -> tuple[Tensor, Tensor]:
         """The points in use, scaled so that the mesh spans [-1, 1], and the factor at each."""
         return self.restricted(self.points.T).T, self.restricted(self.envelope)
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        if self._moved:
+            raise ValueError("Within net.at(...), the mesh would be lost. Save after that block.")
+        super()._save_to_state_dict(*args)
 
     def _laid_out(
         self, coordinates: Tensor, weights: Array | None, boundary: Boundary | None

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from ..arrays import Array, as_tensor, check_whole
 from .mesh_net import Boundary, MeshNet, shares
 from .mlp import perceptron
-from .pod import principal_modes
+from .pod import principal_modes, relevance
+
+_SIZE = 1.5  # the root-mean-square length of the vector of coefficients
 
 
 class PODDeepONet(MeshNet):
@@ -34,6 +36,8 @@ class PODDeepONet(MeshNet):
         modes: The most coefficients.
         width: The perceptrons' width, and the number of terms in their product.
         depth: Their number of hidden layers.
+        gated: Multiplies the branch by a linear map of :math:`c`, which suits operators that are
+            nearly linear and noise that grows with the signal. The paper's has none.
         training_points: A step under the energy score takes so many points at random, which makes
             its cost independent of the mesh. With ``None`` it takes all.
 
@@ -82,24 +86,47 @@ class PODDeepONet(MeshNet):
         self.genuq_weights = ["branch.*.bias"]
         self.to(self.points.device)
 
-    def fit_basis(self, batches: Tensor | Iterable[Tensor]) -> None:
-        """Take the decomposition from inputs, or from batches of them. Methods call it."""
+    def fit_basis(self, batches: Tensor | Iterable[Tensor], scale: Tensor | None = None) -> None:
+        """Take the decomposition from inputs, or from batches of them. Methods call it.
+
+        ``scale`` holds the usual size of each channel or column, where their units differ.
+        """
         remaining = iter([batches] if isinstance(batches, Tensor) else batches)
-        first = next(remaining)
-        if len(self.input_weights) not in (1, first.shape[-1]):
+        if (first := next(remaining, None)) is None:
+            raise ValueError("There are no batches. Give a list or a DataLoader, not an iterator.")
+        shape, root = first.shape[1:], self.input_weights.double().sqrt().squeeze()
+        if root.ndim and shape[-1:] != root.shape:
             raise ValueError(
-                f"There are {len(self.input_weights)} input_weights, but an input has shape "
-                f"{tuple(first.shape[1:])}. Give one for each point along its last axis."
+                f"There are {len(root)} input_weights, but an input has shape {tuple(shape)}. "
+                "Give one for each point along its last axis."
             )
-        root = self.input_weights.sqrt().expand(first.shape[1:]).flatten()
-        rows = (u.reshape(len(u), -1) * root for u in chain([first], remaining))
+        if scale is not None:
+            root = root * scale.reciprocal().where(scale > 0, 0).to(root)
+        root = root.expand(shape).flatten()
+        rows = (u.reshape(len(u), -1).to(root) * root for u in chain([first], remaining))
         mean, modes, variances = principal_modes(rows, self.modes)
         basis = self.points.new_zeros(len(root), self.modes)
-        # Whitening would blow up the weak modes, by which a network learns its examples by heart.
-        damping = 2 * (variances / variances[:1]) ** (POWER / 2) / variances.sum().sqrt()
-        basis[:, : len(modes)] = (modes * root).T * damping
-        centre = (mean / root).where(root > 0, 0)
-        self.fill(mean=centre.reshape(first.shape[1:]).to(basis), basis=basis)
+        basis[:, : len(modes)] = (modes * root).T * (_SIZE / variances.sum().sqrt())
+        self.fill(mean=(mean / root).where(root > 0, 0).reshape(shape).to(basis), basis=basis)
+
+    def weigh_modes(
+        self, batches: Iterable[tuple[Tensor, Tensor]], loc: Tensor, scale: Tensor
+    ) -> None:
+        """Scale each coefficient by how much it says of the targets, ``(v - loc) / scale``.
+
+        Otherwise the branch misses weak modes that the operator amplifies, and uses those that it
+        damps to learn noisy examples by heart. Methods call it after :meth:`fit_basis`.
+        """
+        root = self.quadrature_weights.double().sqrt()
+        unit, loc = root * scale.reciprocal().where(scale > 0, 0).to(root), loc.to(root)
+        rows = (
+            (self._coefficients(u.to(self.basis)), ((v.to(root) - loc) * unit).flatten(1))
+            for u, v in batches
+        )
+        self.basis = self.basis * relevance(rows).to(self.basis)
+
+    def _coefficients(self, u: Tensor) -> Tensor:
+        return (u - self.mean).reshape(len(u), -1) @ self.basis
 
     def forward(self, u: Tensor) -> Tensor:
         """Map ``(examples, ...)`` to ``(examples, count)`` or ``(examples, channels, count)``."""
@@ -115,7 +142,7 @@ class PODDeepONet(MeshNet):
             )
         points, envelope = self.in_use()
         functions = self.trunk(points) * (envelope[:, None] / self.width**0.5)
-        coefficients = (u - self.mean).reshape(len(u), -1) @ self.basis
+        coefficients = self._coefficients(u)
         terms = self.branch(coefficients)
         terms = terms if self.linear is None else self.linear(coefficients) * (1 + terms)
         return (terms.unflatten(1, (self.channels, -1)) if self.channels else terms) @ functions.T
@@ -124,6 +151,3 @@ class PODDeepONet(MeshNet):
         """The constructor's arguments, for model files. The true points are among the tensors."""
         names = ("channels", "modes", "width", "depth", "gated", "training_points")
         return {"points": self.points[:1].tolist()} | {name: getattr(self, name) for name in names}
-
-
-POWER = 1.2

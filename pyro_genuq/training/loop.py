@@ -107,8 +107,8 @@ def fit(
         if not method.outputs.fitted:
             method.normalize_batches(train)
         trainer = _Trainer(method, train, held, recipe, hide_progress)
-        epochs = epochs or recipe.epochs(trainer.steps_per_epoch)
-        trainer.train(epochs, learning_rate or recipe.learning_rate)
+        planned = epochs or recipe.epochs(trainer.steps_per_epoch)
+        trainer.train(planned, learning_rate or recipe.learning_rate, capped=epochs is not None)
     trainer.history.seconds = time.perf_counter() - start
     if trainer.history.diverged:
         warnings.warn(
@@ -152,17 +152,17 @@ class _Trainer:
         self.limit = _BLOW_UP * max(1, abs(first))
         self.best = Snapshot(method)
 
-    def train(self, epochs: int, learning_rate: float) -> None:
+    def train(self, epochs: int, learning_rate: float, capped: bool) -> None:
         net = self.method.net
         settle = self.schedule.adaptive and depends_on_mode(net, self.method.encode(self.example))
         reserved = epochs // 5 if settle else 0
+        start = Snapshot(self.method)
         self._run(epochs - reserved, learning_rate)
-        done = len(self.history.train)
-        if done < epochs - reserved and not self.history.diverged:
-            # Stopping early skips the falling rate that settles the weights, so add a short one.
-            self._run(
-                min(epochs - reserved - done, self.history.best_epoch // 2), learning_rate / 2
-            )
+        left, again = epochs - reserved - len(self.history.train), self.history.best_epoch * 5 // 4
+        if left and again and not self.history.diverged and (again <= left or not capped):
+            # The best weights date from a high rate. A run that ends about then lets them settle.
+            start.restore()
+            self._run(again, learning_rate)
         if reserved and not self.history.diverged:
             # The spread has grown to cover the noise of dropout and of batch statistics, which
             # predictions do not have. Finish on the network as it will be sampled.
