@@ -17,7 +17,7 @@ from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
 from ..infer.probing import evaluating, output_shape, take, widest_layer
 from ..infer.sampling import values_only
-from ..nets import PODDeepONet
+from ..nets import ConvNet, PODDeepONet
 from ..nets.mesh_net import MeshNet
 from ..resizable import Resizable
 from ..seeding import forked_rng
@@ -103,8 +103,8 @@ class Method(Resizable, ABC):
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
         net, (inputs, outputs), like = self.net, moments, self._like()
         input_grid, output_grid = grid_axes(net, self._unscaled(x[:2]), inputs, outputs)
-        if isinstance(net, MeshNet):
-            net.check_boundary(outputs.least, outputs.most, outputs.pooled(output_grid)[1])
+        if isinstance(net, MeshNet | ConvNet):
+            net.check_targets(outputs.least, outputs.most, outputs.pooled(output_grid)[1])
         loc, scale = inputs.pooled(input_grid)
         # A basis takes the user's units, so that it stays right whoever fitted it.
         if not self._are_indices(x) and not any(isinstance(m, PODDeepONet) for m in net.modules()):

@@ -33,7 +33,7 @@ def output_units(
     """The outputs' ``loc`` and ``scale``, under which limits built into ``net`` still hold."""
     mean, std = moments.pooled(grid)
     if isinstance(net, ConvNet) and net.bounds is not None:
-        return net.hand_over_bounds(mean, std, moments.least, moments.most)
+        return net.hand_over_bounds(mean, std)
     if (bounds := output_bounds(net, inputs)) is not None:
         return _within(bounds, moments, mean, std)
     if (fixed := fixed_outputs(net, inputs)) is not None:

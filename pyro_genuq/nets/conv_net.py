@@ -91,14 +91,8 @@ class ConvNet(nn.Module):
         v = self._bounded(self.head(self.body(fields)))
         return v.squeeze(1) if u.ndim < fields.ndim else v
 
-    def hand_over_bounds(
-        self, mean: Tensor, std: Tensor, least: Tensor, most: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Go over to bounds at 0 and 1, and return the ``loc`` and ``scale`` that undo the change.
-
-        A method calls it with its targets' statistics. The output is also centred on their mean:
-        from mid-range, sparse targets drive a sigmoid so far into its flat end that it stays there.
-        """
+    def check_targets(self, least: Tensor, most: Tensor, std: Tensor) -> None:
+        """Refuse targets, given by each point's range, that lie clearly beyond the bounds."""
         low, high = self.bounds or (-math.inf, math.inf)
         slack = 0.01 * std
         if (least < low - slack).any() or (most > high + slack).any():
@@ -106,6 +100,14 @@ class ConvNet(nn.Module):
                 f"The targets run from {least.min():.4g} to {most.max():.4g}, beyond the network's "
                 f"bounds ({low}, {high}). Widen the bounds, or clip the targets."
             )
+
+    def hand_over_bounds(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        """Go over to bounds at 0 and 1, and return the ``loc`` and ``scale`` that undo the change.
+
+        A method calls it with its targets' statistics. The output is also centred on their mean:
+        from mid-range, sparse targets drive a sigmoid so far into its flat end that it stays there.
+        """
+        low, high = self.bounds or (-math.inf, math.inf)
         loc = torch.full_like(mean, low if low > -math.inf else high)
         gap = (mean - loc).abs()
         if high - low < math.inf:

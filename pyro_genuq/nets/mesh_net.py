@@ -106,7 +106,7 @@ class MeshNet(Resizable):
         finally:
             self.subset = None
 
-    def check_boundary(self, least: Tensor, most: Tensor, std: Tensor) -> None:
+    def check_targets(self, least: Tensor, most: Tensor, std: Tensor) -> None:
         """Refuse targets, given by each point's range, that are not level on the boundary."""
         pinned = self.pinned.to(least.device)
         if pinned.any():

@@ -76,8 +76,8 @@ class PODDeepONet(MeshNet):
         self.branch = perceptron([modes, *[width] * depth, width * (channels or 1)])
         self.linear = nn.Linear(modes, width * (channels or 1)) if gated else None
         if gated:  # the branch starts out nearly linear
-            for layer in list(self.branch)[::2]:
-                layer.weight.data *= 0.5
+            for matrix in (p for p in self.branch.parameters() if p.ndim > 1):
+                matrix.data *= 0.5
         self.trunk = perceptron([self.points.shape[1], *[width] * depth, width])
         given = as_tensor(1.0 if input_weights is None else input_weights, "input_weights")
         self.register_buffer("input_weights", shares(given, given.numel(), "input_weights"))
