@@ -124,6 +124,14 @@ def test_every_method_keeps_the_boundary_anywhere_and_after_a_file(
         assert draws[..., 1:-1].all() and not draws[..., [0, -1]].any()
 
 
+@pytest.mark.parametrize(("kind", "most"), [(gq.GenUQ, 2), (gq.MeanField, 40)])
+def test_sampling_does_not_repeat_the_trunk_for_each_input(kind, most):
+    method, u = kind(gq.nets.PODDeepONet(torch.rand(3000), modes=2, depth=1)), torch.randn(40, 3)
+    method.normalize(u, torch.randn(40, 3000))
+    examples, draws = method.block_sizes(u, 64)
+    assert -(-40 // examples) * -(-64 // draws) <= most
+
+
 def test_a_likelihood_leaves_the_boundary_out():
     (u, v), method = pairs(30), gq.MeanField(small(), noise=0.1)
     method.normalize(u, v)

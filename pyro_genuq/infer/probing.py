@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -99,9 +99,13 @@ def layer_calls(net: nn.Module, x: Tensor) -> list[LayerCall]:
     return calls
 
 
-def widest_layer(net: nn.Module, x: Tensor) -> int:
-    """The most numbers that any submodule returns for one example."""
-    return max(call.outputs for call in layer_calls(net, x))
+def widest_layer(net: nn.Module, x: Tensor, varied: Container[nn.Module] = ()) -> int:
+    """The most numbers that any submodule returns for one example.
+
+    Those that all examples share, such as a DeepONet's trunk, count only if they are ``varied``.
+    """
+    calls = layer_calls(net, x)
+    return max(c.outputs for c in calls if c.example_axis is not None or c.layer in varied)
 
 
 def call_on_batch(net: nn.Module, x: Tensor) -> Tensor:

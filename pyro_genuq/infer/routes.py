@@ -68,7 +68,7 @@ class OffsetRunner:
             for slot in self.slots
             if not is_sparse(self.net, slot)
         )
-        return copies + widest_layer(self.net, x)
+        return copies + widest_layer(self.net, x, self._reached)
 
     def _reached_layers(self) -> set[nn.Module]:
         """The layers that may see an offset: all but those that return before the first one."""

@@ -11,6 +11,7 @@ from torch.distributions import kl_divergence
 from ..arrays import Array, as_examples
 from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
+from ..infer.probing import output_shape, widest_layer
 from ..infer.selection import real_size, select_trainable
 from ..infer.taps import plate_shape
 from .base import data_plate
@@ -126,6 +127,13 @@ class MeanField(LikelihoodMethod):
 
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         examples, draws = super().block_sizes(x, num_samples)
+        inputs = self.encode(x[:8])
+        shared = widest_layer(self.net, inputs, set(self.net.modules()))
+        if shared > self.footprint(inputs):
+            # Most of the work, such as a trunk, is done once for each draw, so take many examples.
+            rows, points = examples * draws, output_shape(self.net, inputs).numel()
+            examples = max(examples, min(len(x), rows, 8 * _BLOCK // (num_samples * points)))
+            draws = max(1, min(rows // examples, _BLOCK // (3 * shared)))
         return examples, min(draws, self.draws_at_once())
 
     def draws_at_once(self) -> int:
