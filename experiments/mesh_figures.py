@@ -1,21 +1,19 @@
 """The Poisson study's figures. Draws are those of one input, ``(draws, nodes)``."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.tri import Triangulation
 from torch import Tensor
 
 import pyro_genuq as gq
-from models.poisson import Disk
+from models.poisson import Disk, Field
 
 from .figures import pairs, panels
 
-LINE = np.linspace(-0.995, 0.995, 150)  # along y = 0, just inside the polygon
 SPOTS = ((0.0, 0.0), (0.25, 0.0), (-0.5, 0.3), (0.3, -0.7))
 
 
@@ -24,10 +22,11 @@ def operator(disk: Disk, u: Tensor, truth: Tensor) -> Figure:
     figure, (top, bottom) = panels(2, 2)
     _contours(disk, u, top[0], "input")
     _contours(disk, truth[0], top[1], "output")
-    bottom[0].plot(LINE, _trace(disk, u[None])[0])
-    traces = _trace(disk, truth)
-    bottom[1].plot(LINE, traces[1:21].T, color="black", linewidth=0.4)[0].set_label("other fluxes")
-    bottom[1].plot(LINE, traces[0], color="C1", label="above")
+    x, nodes = _line(disk)
+    bottom[0].plot(x, u[nodes])
+    traces = truth[:, nodes]
+    bottom[1].plot(x, traces[1:21].T, color="black", linewidth=0.4)[0].set_label("other fluxes")
+    bottom[1].plot(x, traces[0], color="C1", label="above")
     bottom[1].legend()
     for ax, name in zip(bottom, "uv", strict=True):
         ax.set(xlabel="x", ylabel=f"{name}(x, 0)")
@@ -38,13 +37,14 @@ def methods(disk: Disk, truth: Tensor, draws: Mapping[str, Tensor]) -> Figure:
     """The paper's figure 5: each method's draws, and its spread beside the true one."""
     rows = {"truth": truth, **draws}
     figure, axes = panels(len(rows), 4)
-    true = _trace(disk, truth)
+    x, nodes = _line(disk)
+    true = truth[:, nodes]
     for (name, values), (draw, spread, band, curves) in zip(rows.items(), axes, strict=True):
         _contours(disk, values[0], draw, f"{name}: one draw")
         _contours(disk, values.std(0), spread, "standard deviation", truth.std(0).max().item())
-        traces = _trace(disk, values)
-        gq.plots.band(traces, None if name == "truth" else true, grid=LINE, ax=band)
-        gq.plots.curves(traces, grid=LINE, ax=curves)
+        traces = values[:, nodes]
+        gq.plots.band(traces, None if name == "truth" else true, grid=x, ax=band)
+        gq.plots.curves(traces, grid=x, ax=curves)
         for ax in (band, curves):
             ax.set(xlabel="x", ylabel="v(x, 0)")
             ax.sharey(axes[0, 2])
@@ -53,13 +53,18 @@ def methods(disk: Disk, truth: Tensor, draws: Mapping[str, Tensor]) -> Figure:
 
 def joint_law(disk: Disk, truth: Tensor, draws: Mapping[str, Tensor]) -> Figure:
     """The paper's figure 6: the law at three points, alone and against the centre."""
-    nodes = [int(np.linalg.norm(disk.points - spot, axis=1).argmin()) for spot in SPOTS]
+    nodes = _nearest(disk, SPOTS)
     return pairs(truth, draws, {n: "v({:.2f}, {:.2f})".format(*disk.points[n]) for n in nodes})
 
 
-def _trace(disk: Disk, values: Tensor) -> Tensor:
-    probes = disk.basis.probes(np.stack([LINE, 0 * LINE]))
-    return torch.from_numpy(probes @ values.numpy().T).T
+def _line(disk: Disk) -> tuple[Field, list[int]]:
+    """The nodes nearest to y = 0, and their x. Interpolating would narrow independent noise."""
+    nodes = _nearest(disk, [(x, 0) for x in np.linspace(-1, 1, 90)])
+    return disk.points[nodes, 0], nodes
+
+
+def _nearest(disk: Disk, spots: Iterable[tuple[float, float]]) -> list[int]:
+    return [int(np.linalg.norm(disk.points - spot, axis=1).argmin()) for spot in spots]
 
 
 def _contours(disk: Disk, values: Tensor, ax: Axes, title: str, top: float | None = None) -> None:

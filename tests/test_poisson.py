@@ -101,7 +101,6 @@ def test_the_experiments_write_their_results(tmp_path, monkeypatch):
     sizes = {"SPACING": 0.08, "PAIRS": 60, "INPUTS": 2, "DRAWS": 64, "TRUE_DRAWS": 24}
     for name, value in sizes.items():
         monkeypatch.setattr(experiment, name, value)
-    monkeypatch.setattr(experiment.mesh_figures, "LINE", np.linspace(-0.9, 0.9, 9))
     experiment.main(["--out", str(tmp_path), "--cache", str(tmp_path), "--epochs", "1"])
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["genuq"]["red"] > metrics["independent_gaussians"]["red"]
