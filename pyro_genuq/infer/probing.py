@@ -63,6 +63,8 @@ def free_axes(net: nn.Module, x: Tensor) -> tuple[set[int], set[int]]:
     long = [axis for axis in range(1, x.ndim) if x.shape[axis] >= 8]
     inputs: set[int] = set()
     outputs: set[int] = set()
+    if not long:
+        return inputs, outputs
     # A network refuses other shapes in its own way, and on a GPU a wrong index would be fatal.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         twin, x = copy.deepcopy(net).cpu(), take(x, 2).cpu()

@@ -103,16 +103,17 @@ class Method(Resizable, ABC):
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
         net, (inputs, outputs), like = self.net, moments, self._like()
         input_grid, output_grid = grid_axes(net, self._unscaled(x[:2]), inputs, outputs)
+        mean, std = outputs.pooled(output_grid)
         if isinstance(net, MeshNet | ConvNet):
-            net.check_targets(outputs.least, outputs.most, outputs.pooled(output_grid)[1])
+            net.check_targets(outputs.least, outputs.most, std)
         loc, scale = inputs.pooled(input_grid)
         # A basis takes the user's units, so that it stays right whoever fitted it.
         if not self._are_indices(x) and not any(isinstance(m, PODDeepONet) for m in net.modules()):
             self.inputs.assign(loc, scale, inputs.dtype, like)
         if isinstance(net, PODDeepONet) and not net.basis.numel():
             net.fit_basis((u for u, _ in batches), scale)
-            net.weigh_modes(batches, *outputs.pooled(output_grid))
-        units = output_units(net, self.encode(x[:4]), outputs, output_grid)
+            net.weigh_modes(batches, mean, std)
+        units = output_units(net, self.encode(x[:4]), outputs, mean, std)
         self.outputs.assign(*units, outputs.dtype, like)
         self.num_examples.fill_(outputs.count)
 

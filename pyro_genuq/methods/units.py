@@ -28,10 +28,9 @@ def grid_axes(
 
 
 def output_units(
-    net: nn.Module, inputs: Tensor, moments: Moments, grid: set[int]
+    net: nn.Module, inputs: Tensor, moments: Moments, mean: Tensor, std: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The outputs' ``loc`` and ``scale``, under which limits built into ``net`` still hold."""
-    mean, std = moments.pooled(grid)
     if isinstance(net, ConvNet) and net.bounds is not None:
         return net.hand_over_bounds(mean, std)
     if (bounds := output_bounds(net, inputs)) is not None:
