@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..resizable import Resizable
 from ..seeding import forked_rng
 from ..solvers import Solver
 from .stated_problem import check_same, describe
+from .writing import write_atomically
 
 FORMAT_VERSION = 1
 _KEY = "pyro_genuq"
@@ -60,7 +60,7 @@ def save(method: Method | Solver, path: str | os.PathLike[str]) -> None:
         copy = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         tensors |= {key + _COMPLEX: torch.view_as_real(copy)} if copy.is_complex() else {key: copy}
     metadata = {_KEY: json.dumps(header, default=lambda number: number.tolist())}
-    _write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
 def load(
@@ -122,22 +122,6 @@ def _solver(header: dict[str, Any], state: dict[str, Tensor], problem: Problem) 
     for name, parameter in solver.named_parameters():
         parameter.requires_grad = name not in header["frozen"]
     return solver
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path = path.resolve()  # write through a link, not over it
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
