@@ -1,49 +1,120 @@
-"""Forecast a day's electric load from station temperatures (GEFCom2014).
+"""Public regression data: the command's defaults, a plain GenUQ, ridge and tuned engression.
 
-The first 80% of the days train and the last 20% test.
+A dated set trains on its first 80% and is tested on the rest. A UCI set gives the mean over its
+standard splits.
 """
 
+import argparse
+import json
+import time
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import mean
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import pyro_genuq as gq
 
-from . import figures
-from .runs import METHODS, Scores, data_file, options, report
+from .runs import Scores, data_file, options
 
-FILE = "gefcom_load.npz"
+SETS = ["gefcom_load", "mjo_rmm1", "srft", "uci_concrete", "uci_energy", "uci_yacht"]
+DRAWS = 1000
+Sampler = Callable[[Tensor], Tensor]
+
+
+def auto(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
+    """What ``pyro-genuq fit`` does."""
+    method = gq.auto_fit(x, y, epochs=epochs, seed=seed)
+    print(method.notes["choice"][-1])
+    return lambda new: method.sample(new, DRAWS)
+
+
+def plain(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
+    """One GenUQ on an MLP, with no options."""
+    method = gq.GenUQ(gq.nets.MLP(x.shape[1:], y.shape[1:]))
+    gq.fit(method, x, y, epochs=epochs, seed=seed)
+    return lambda new: method.sample(new, DRAWS)
+
+
+def ridge(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
+    """Ridge regression plus its held-out residuals."""
+    method = gq.Ridge()
+    gq.fit(method, x, y, seed=seed)
+    return lambda new: method.sample(new, DRAWS)
+
+
+def engression(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
+    """The peer, tuned: 3 layers, a rate of 1e-3, 300 epochs, and the last 15% for validation.
+
+    It takes no missing values, so those get their point's mean, or the mean of all.
+    """
+    from engression import engression as train
+
+    def table(values: Tensor, like: Tensor) -> Tensor:
+        filler = like.nanmean(0).nan_to_num(float(like.nanmean()))
+        return values.where(~values.isnan(), filler).reshape(len(values), -1).float()
+
+    u, v, cut = table(x, x), table(y, y), round(0.85 * len(x))
+    settings = {"num_layer": 3, "lr": 1e-3, "num_epochs": epochs or 300, "batch_size": 64}
+    model = train(u[:cut], v[:cut], x_val=u[cut:], y_val=v[cut:], verbose=False, **settings)
+
+    def sample(new: Tensor) -> Tensor:
+        draws = torch.cat([model.sample(table(new, x), 100) for _ in range(DRAWS // 100)], -1)
+        return draws.movedim(-1, 0).reshape(DRAWS, len(new), *y.shape[1:])
+
+    return sample
+
+
+FITS = {fit.__name__: fit for fit in (auto, plain, ridge, engression)}
+
+
+def splits(path: Path, most: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Training inputs and targets, then test inputs and targets."""
+    with np.load(path) as file:
+        u, v = torch.as_tensor(file["u"]), torch.as_tensor(file["v"])
+        rows = np.arange(len(u))
+        tests = file["test_rows"][:most] if "test_rows" in file else [rows[int(0.8 * len(u)) :]]
+    for test in tests:
+        train = np.setdiff1d(rows, test)
+        yield u[train], v[train], u[test], v[test]
+
+
+def measure(name: str, path: Path, args: argparse.Namespace) -> Iterator[Scores]:
+    """The scores of one fit for each split and seed."""
+    for x, y, new, truth in splits(path, args.splits):
+        for seed in args.seeds:
+            torch.manual_seed(seed)
+            start = time.perf_counter()
+            sample = FITS[name](x, y, args.epochs, seed)
+            seconds, draws = time.perf_counter() - start, sample(new)
+            yield {
+                "crps": gq.scores.crps(draws, truth).nanmean().item(),
+                "energy_score": gq.scores.energy_score(draws, truth).nanmean().item(),
+                "coverage_90": gq.diagnostics.coverage(draws, truth, 0.9).item(),
+                "fit_seconds": seconds,
+            }
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = options(__doc__, "real_data", ["genuq"])
-    parser.add_argument("--data", type=Path, required=True, help=f"a folder that holds {FILE}")
+    parser = options(__doc__, "real_data")
+    parser.add_argument("--data", type=Path, required=True, help="a folder with the .npz files")
+    parser.add_argument("--sets", nargs="+", default=SETS, help="their names")
+    parser.add_argument("--fits", nargs="+", choices=FITS, default=["auto", "ridge", "engression"])
+    parser.add_argument("--splits", type=int, default=20, help="how many of a UCI set's to use")
     args = parser.parse_args(arguments)
-    with np.load(data_file(parser, args.data, FILE)) as file:
-        u, v = (torch.as_tensor(file[key]) for key in ("u", "v"))
-    cut = round(0.8 * len(u))
+    paths = {name: data_file(parser, args.data, f"{name}.npz") for name in args.sets}
     args.out.mkdir(parents=True, exist_ok=True)
-    figure, axes = figures.panels(len(args.methods), 3, sharey=True)
-    runs: dict[int, dict[str, Scores]] = {seed: {} for seed in args.seeds}
-    for seed, scores in runs.items():
-        for name, row in zip(args.methods, axes, strict=True):
-            torch.manual_seed(seed)
-            method = METHODS[name](gq.nets.MLP(u.shape[1:], v.shape[1:])).to(args.device)
-            history = gq.fit(method, u[:cut], v[:cut], epochs=args.epochs, seed=seed, progress=True)
-            draws = method.sample(u[cut:], seed=seed)
-            scores[name] = {
-                "crps": gq.scores.crps(draws, v[cut:]).mean().item(),
-                "coverage_90": gq.diagnostics.coverage(draws, v[cut:], 0.9).item(),
-                "fit_seconds": history.seconds,
-            }
-            if seed == args.seeds[0]:
-                for day, ax in zip(np.linspace(cut, len(v) - 1, 3, dtype=int), row, strict=True):
-                    gq.plots.band(draws[:, day - cut], v[day], level=0.9, ax=ax)
-                    ax.set(title=f"{name}, day {day}", xlabel="hour")
-    figure.savefig(args.out / "bands.png")
-    report(args.out, runs)
-    print(f"Results are in {args.out}")
+    metrics = {}
+    for title, name, path in ((f"{s}/{f}", f, p) for s, p in paths.items() for f in args.fits):
+        with warnings.catch_warnings(action="ignore", category=gq.MissingValueWarning):
+            runs = list(measure(name, path, args))
+        means = {key: mean(run[key] for run in runs) for key in runs[0]}
+        print(title, *(f"{key} {value:.4g}" for key, value in means.items()), sep="  ", flush=True)
+        metrics[title] = means | {"runs": runs}
+        (args.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
 
 
 if __name__ == "__main__":

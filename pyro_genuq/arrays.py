@@ -1,6 +1,7 @@
 """Users' arrays as checked tensors."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 from numbers import Integral
 
@@ -10,6 +11,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 Array = Tensor | ArrayLike
+
+
+class MissingValueWarning(UserWarning):
+    """Inputs had NaN, which were filled in, or some outputs were never observed."""
 
 
 def as_tensor(values: Array, name: str) -> Tensor:
@@ -27,12 +32,12 @@ def as_tensor(values: Array, name: str) -> Tensor:
         ) from error
 
 
-def check_finite(values: Tensor, name: str) -> None:
-    """Raise if ``values`` holds NaN or an infinity, and say where."""
+def check_finite(values: Tensor, name: str, missing: bool = False) -> None:
+    """Raise if ``values`` holds an infinity, or NaN unless values may be ``missing``."""
     # A finite sum settles it in one pass, with no mask as large as the data.
     if values.detach().sum().isfinite():
         return
-    for test, kind in ((torch.isnan, "NaN (missing)"), (torch.isinf, "infinite")):
+    for test, kind in ((torch.isnan, "NaN (missing)"), (torch.isinf, "infinite"))[missing:]:
         bad = test(values)
         if bad.any():
             first = tuple(bad.nonzero()[0].tolist())
@@ -48,8 +53,8 @@ def check_whole(value: int, name: str, least: int = 1) -> None:
         raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}.")
 
 
-def as_examples(values: Array, name: str) -> Tensor:
-    """Return a real, finite tensor with at least one example along its first axis."""
+def as_examples(values: Array, name: str, missing: bool = False) -> Tensor:
+    """Return a real tensor with examples along its first axis: finite, or NaN if ``missing``."""
     tensor = as_tensor(values, name)
     if tensor.ndim == 0 or tensor.numel() == 0:
         raise ValueError(
@@ -61,13 +66,13 @@ def as_examples(values: Array, name: str) -> Tensor:
             f"{name} is complex. Give its real and imaginary parts as two channels, "
             "for example with torch.view_as_real."
         )
-    check_finite(tensor, name)
+    check_finite(tensor, name, missing)
     return tensor
 
 
 def as_pairs(x: Array, y: Array, prefix: str = "") -> tuple[Tensor, Tensor]:
-    """Return inputs and targets as checked tensors of equal length."""
-    inputs, targets = as_examples(x, f"{prefix}x"), as_examples(y, f"{prefix}y")
+    """Return inputs and targets as checked tensors of equal length. NaN is a missing value."""
+    inputs, targets = as_examples(x, f"{prefix}x", True), as_examples(y, f"{prefix}y", True)
     if len(inputs) != len(targets):
         raise ValueError(
             f"Mismatched lengths: {prefix}x has {len(inputs)} examples and {prefix}y has "
@@ -76,10 +81,19 @@ def as_pairs(x: Array, y: Array, prefix: str = "") -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
+def example_hashes(x: Tensor, y: Tensor) -> Tensor:
+    """An integer for each example, the same whatever its batch, precision or device."""
+    bits = torch.cat([v.detach().reshape(len(v), -1).float().cpu() for v in (x, y)], 1)
+    bits = bits.nan_to_num(torch.inf).view(torch.int32).long()
+    weights = torch.randint(2**62, bits.shape[1:], generator=torch.Generator().manual_seed(0))
+    return (bits * (2 * weights + 1)).sum(1)
+
+
 def sort_last(values: Tensor) -> Tensor:
     """Sort along the last axis, in NumPy where that is possible: it is ten times faster."""
     if values.is_cpu and not values.requires_grad:
-        return torch.from_numpy(np.sort(values.contiguous().numpy()))
+        with suppress(RuntimeError):  # under vmap, a tensor has no memory to share
+            return torch.from_numpy(np.sort(values.contiguous().numpy()))
     return values.sort(-1).values
 
 

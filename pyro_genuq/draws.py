@@ -18,7 +18,10 @@ def check_count(draws: Tensor, name: str) -> None:
 def checked_draws(
     draws: Array, target: Array, mask: Array | None, examples: bool = True
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """All three as tensors on the device of the draws, finite wherever the mask keeps a point."""
+    """All three as tensors on the device of the draws, finite wherever the mask keeps a point.
+
+    Where the target is NaN, the mask that is returned is false.
+    """
     draws = as_tensor(draws, "draws")
     target = as_tensor(target, "target").to(draws.device)
     check_count(draws, "draws")
@@ -30,12 +33,25 @@ def checked_draws(
     if not draws.is_floating_point() and not draws.is_complex():
         draws = draws.double()
     target = target.to(torch.promote_types(target.dtype, torch.float32))
-    keep = None if mask is None else like_target(mask, "mask", target)
-    if keep is not None and keep.dtype != torch.bool:
-        raise TypeError(f"mask must be boolean (true keeps a point), but is {keep.dtype}.")
+    keep = None if mask is None else _checked_mask(mask, target)
+    if target.detach().sum().isnan():
+        keep = ~target.isnan() if keep is None else keep & ~target.isnan()
     for name, values in (("draws", draws), ("target", target)):
         check_finite(masked(values, keep), name)
     return draws, target, keep
+
+
+def with_gaps(target: Tensor, mask: Array) -> Tensor:
+    """``target`` with NaN where the mask is false."""
+    values = target if target.is_floating_point() else target.float()
+    return values.where(_checked_mask(mask, target), torch.nan)
+
+
+def _checked_mask(mask: Array, target: Tensor) -> Tensor:
+    keep = like_target(mask, "mask", target)
+    if keep.dtype != torch.bool:
+        raise TypeError(f"mask must be boolean (true keeps a point), but is {keep.dtype}.")
+    return keep
 
 
 def masked(values: Tensor, keep: Tensor | None) -> Tensor:

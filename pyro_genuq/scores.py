@@ -1,7 +1,8 @@
 """Proper scoring rules for draws. Lower is better, and every estimate is unbiased.
 
 Draws come first and examples second: ``draws`` is ``(draws, examples, *points)`` and ``target``
-is ``(examples, *points)``.
+is ``(examples, *points)``. A target of NaN is missing, and is left out. Where that leaves nothing
+to score, the score is NaN, so average with ``nanmean``.
 """
 
 import math
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .arrays import Array, as_tensor, check_finite, sort_last
-from .draws import check_count, checked_draws, masked, point_weights
+from .draws import check_count, checked_draws, like_target, masked, point_weights
 
 __all__ = ["crps", "energy_distance", "energy_score", "relative_energy_distance", "variogram_score"]
 
@@ -60,7 +61,7 @@ def energy_score(
         # In float32, squares overflow in extreme units and a small exponent magnifies near ties.
         precise = errors.to(torch.promote_types(errors.dtype, torch.float64))
         scores.append(score_errors(precise, beta).to(errors.real.dtype))
-    return torch.cat(scores)
+    return _unless_missing(torch.cat(scores), target, mask)
 
 
 def crps(draws: Array, target: Array, *, mask: Array | None = None) -> Tensor:
@@ -86,7 +87,8 @@ def crps(draws: Array, target: Array, *, mask: Array | None = None) -> Tensor:
         raise TypeError("CRPS needs real values. Score the real and imaginary parts apart.")
     errors = _errors(draws, target, keep).reshape(len(draws), target.numel())
     blocks = errors.split(max(1, _BLOCK // len(draws)), dim=1)
-    return torch.cat([_sorted_crps(block.T) for block in blocks]).reshape(target.shape)
+    scores = torch.cat([_sorted_crps(block.T) for block in blocks]).reshape(target.shape)
+    return _unless_missing(scores, target, mask)
 
 
 def variogram_score(
@@ -125,7 +127,7 @@ def variogram_score(
         raise ValueError(f"order ({order}) and max_pairs ({max_pairs}) must be positive.")
     draws, target, keep = checked_draws(draws, target, mask)
     mass = point_weights(weights, target, keep)
-    draws, target = masked(draws, keep), masked(target, keep)
+    given, draws, target = target, masked(draws, keep), masked(target, keep)
     count, points = len(draws), math.prod(target.shape[1:])
     pairs = points * (points - 1) // 2
     if pairs <= max_pairs:
@@ -146,7 +148,7 @@ def variogram_score(
         # The mean product of two different draws' gaps is the squared mean, without bias.
         squares = (gaps.sum(-1).square() - gaps.square().sum(-1)) / (count * (count - 1))
         scores.append((w[first] * w[second] * squares).sum(0))
-    return torch.cat(scores) * (2 * pairs / max(1, len(first)))
+    return _unless_missing(torch.cat(scores) * (2 * pairs / max(1, len(first))), given, mask)
 
 
 def energy_distance(
@@ -272,6 +274,16 @@ def _distance_and_spread(
         own = _summed_distances(x, x, beta) / (n * (n - 1))
         distances.append(2 * _summed_distances(x, y, beta) / (n * m) - own - spreads[-1])
     return torch.cat(distances), torch.cat(spreads)
+
+
+def _unless_missing(scores: Tensor, target: Tensor, mask: Array | None) -> Tensor:
+    """NaN in place of scores that rest on missing targets alone, where zero would flatter."""
+    missing = target.isnan()
+    if not missing.any():
+        return scores
+    wanted = like_target(True if mask is None else mask, "mask", target)
+    missing, wanted = (flags.reshape(*scores.shape, -1) for flags in (missing, wanted))
+    return scores.masked_fill((missing | ~wanted).all(-1) & wanted.any(-1), torch.nan)
 
 
 def _errors(draws: Tensor, target: Tensor, keep: Tensor | None) -> Tensor:

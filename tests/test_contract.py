@@ -1,7 +1,6 @@
 """What every method promises."""
 
 import copy
-import inspect
 
 import pyro
 import pytest
@@ -15,7 +14,7 @@ import pyro_genuq as gq
 from pyro_genuq.methods import Method
 
 METHODS = [
-    k for name, k in Method.kinds.items() if name in gq.__all__ and not inspect.isabstract(k)
+    k for name, k in Method.kinds.items() if name in gq.__all__ and issubclass(k, Method)
 ]
 pytestmark = pytest.mark.parametrize("kind", METHODS, ids=lambda kind: kind.__name__)
 LATENT_SITES = {
@@ -135,7 +134,7 @@ def test_a_constant_column_stays_constant(kind):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda y: y[:, :1], "never broadcast"), (lambda y: y[1:], "Mismatched"), (torch.log, "NaN")],
+    [(lambda y: y[:, :1], "never broadcast"), (lambda y: y[1:], "Mismatched"), (lambda y: y / 0, "infinite")],
 )
 def test_bad_targets_are_named_under_svi(kind, spoil, message):
     method, (x, y) = small(kind), data()

@@ -19,8 +19,9 @@ from numpy import nan
 from numpy.testing import assert_array_equal
 
 from pyro_genuq.io.data_files import list_arrays, read_arrays
+from pyro_genuq.io.draws_file import check_draws_path, write_draws
 from pyro_genuq.io.formats import ArrayInfo
-from pyro_genuq.io.writing import check_draws_path, check_writable, replacing, write_draws
+from pyro_genuq.writing import check_writable, replacing
 
 U = np.random.default_rng(0).normal(size=(5, 3, 4))
 V = np.arange(5.0)

@@ -65,7 +65,7 @@ def test_overfitting_stops_early_and_the_best_weights_are_kept():
 
 def test_a_loader_is_never_read_beyond_its_sampler():
     x, y = data(900)
-    y[600:] = torch.nan
+    y[600:] = torch.inf
     loader = DataLoader(TensorDataset(x, y), 50, sampler=SubsetRandomSampler(range(600)))
     method = small()
     history = gq.fit(method, loader, epochs=30, seed=0)
@@ -133,7 +133,7 @@ def spoiled(values, value):
     ("spoil", "message"),
     [
         (lambda x, y: (spoiled(x, torch.inf), y), r"1 infinite.*\(4, 1\)"),
-        (lambda x, y: (x, spoiled(y, torch.nan)), "1 NaN"),
+        (lambda x, y: (x, spoiled(y, -torch.inf)), "1 infinite"),
         (lambda x, y: (x, y[:-1]), "Mismatched lengths"),
         (lambda x, y: (x, y[:, :1]), "never broadcast"),
         (lambda x, y: (x, y[:, 0]), "never broadcast"),

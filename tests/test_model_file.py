@@ -46,7 +46,7 @@ def test_foreign_and_newer_files_are_named(tmp_path):
     with pytest.raises(ValueError, match="not a safetensors file"):
         gq.load(path)
     safetensors.torch.save_file({"a": X}, path)
-    with pytest.raises(ValueError, match=r"not one from gq\.save"):
+    with pytest.raises(ValueError, match=r"not a model file"):
         gq.load(path)
     safetensors.torch.save_file({"a": X}, path, {"pyro_genuq": '{"format_version": 999}'})
     with pytest.raises(ValueError, match="Upgrade"):

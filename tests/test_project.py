@@ -52,7 +52,7 @@ import sys, pyro, torch
 def state():
     return torch.get_rng_state().tolist(), torch.get_default_dtype(), pyro.settings.get()
 before = state()
-import pyro_genuq
+from pyro_genuq import *
 print(state() == before, {"arviz", "matplotlib", "pandas", "zuko"} & set(sys.modules))
 """
     result = subprocess.run(
@@ -102,9 +102,9 @@ def test_the_other_experiments_write_their_metrics(briefly, tmp_path, monkeypatc
 
     operators.main(briefly)
     assert metrics("advection")["genuq"]["red"] > 0 < metrics("diffusion")["genuq"]["red"]
-    np.savez(tmp_path / real_data.FILE, u=torch.rand(30, 4, 3), v=torch.rand(30, 4))
-    real_data.main([*briefly, "--data", str(tmp_path)])
-    assert 0 < metrics()["genuq"]["crps"] < 1
+    np.savez(tmp_path / "tiny.npz", u=torch.rand(30, 4, 3), v=torch.rand(30, 4))
+    real_data.main([*briefly, "--data", str(tmp_path), "--sets", "tiny", "--fits", *real_data.FITS])
+    assert all(0 < metrics()[f"tiny/{name}"]["crps"] < 1 for name in real_data.FITS)
     monkeypatch.setattr(sensitivity, "WEIGHT_SHARES", (0.001,))
     monkeypatch.setattr(sensitivity, "DRAWS", 16)
     sensitivity.main(briefly)

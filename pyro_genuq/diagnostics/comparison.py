@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import scores
 from ..arrays import Array, as_examples, as_tensor, check_whole
 from ..draws import check_level, checked_draws, masked, point_weights
-from ..methods import LikelihoodMethod, Method, Prediction
+from ..methods import LikelihoodMethod, Prediction, Predictor
 from ..seeding import seeded
 from ..solvers import Solver
 from .calibration import (
@@ -30,7 +30,7 @@ _PAIRS = 1024  # of points, in the variogram score
 
 
 def compare(
-    methods: Mapping[str, Method | Solver | Array],
+    methods: Mapping[str, Predictor | Solver | Array],
     x: Array,
     y: Array,
     *,
@@ -49,7 +49,7 @@ def compare(
         methods: Trained methods by name. A value may also be draws from elsewhere,
             ``(draws, examples, *points)``.
         x: Inputs, examples first.
-        y: Targets, examples first.
+        y: Targets, examples first. NaN is left out.
         num_samples: Draws per example.
         level: The probability of the intervals and bands.
         weights: Quadrature weights, broadcastable to ``y``.
@@ -80,7 +80,7 @@ def compare(
     if not isinstance(methods, Mapping) or not methods:
         raise TypeError("compare takes methods by name, as in {'genuq': method, 'vi': other}.")
     check_level(level)
-    x, y = as_examples(x, "x"), as_tensor(y, "y")
+    x, y = as_examples(x, "x", missing=True), as_tensor(y, "y")
     if y.shape[:1] != x.shape[:1]:
         raise ValueError(
             f"Mismatched lengths: x has {len(x)} examples and y has shape {tuple(y.shape)}."
@@ -93,7 +93,7 @@ def compare(
         raise ValueError("No point is left to judge. Check the mask and the weights.")
     rows, energies = {}, {}
     for name, method in methods.items():
-        device = method.device if isinstance(method, Method | Solver) else y.device
+        device = method.device if isinstance(method, Predictor | Solver) else y.device
         with seeded(seed, device):
             draw, count = _source(name, method, x, y, num_samples, field)
             warn_if_few(count, level)
@@ -117,14 +117,14 @@ def compare(
 
 def _source(
     name: str,
-    method: Method | Solver | Array,
+    method: Predictor | Solver | Array,
     x: Tensor,
     y: Tensor,
     num_samples: int,
     field: str | None,
 ) -> tuple[Callable[[Tensor], Tensor], int]:
     """A function from rows to their draws, and the number of draws."""
-    if isinstance(method, Method | Solver):
+    if isinstance(method, Predictor | Solver):
         check_whole(num_samples, "num_samples", 2)
         sample = (
             partial(method.sample, field=field) if isinstance(method, Solver) else method.sample

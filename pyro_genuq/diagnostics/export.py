@@ -8,7 +8,7 @@ from pyro.infer import MCMC
 from torch import Tensor
 
 from ..arrays import Array, as_examples, as_pairs, as_tensor, check_whole
-from ..methods import LikelihoodMethod, MeanField, Method
+from ..methods import LikelihoodMethod, MeanField, Predictor
 from ..methods.likelihood import log_score_of
 from ..seeding import seeded
 from ..solvers import Solver
@@ -17,7 +17,7 @@ _SAMPLE_DIMS = ("chain", "draw")
 
 
 def to_arviz(
-    method: Method | Solver,
+    method: Predictor | Solver,
     x: Array,
     y: Array | None = None,
     *,
@@ -66,11 +66,11 @@ def to_arviz(
     import arviz  # slow to import
     import xarray
 
-    if not isinstance(method, Method | Solver):
+    if not isinstance(method, Predictor | Solver):
         raise TypeError(
             f"to_arviz takes a method such as GenUQ(net), not a {type(method).__name__}."
         )
-    x, y = (as_examples(x, "x"), None) if y is None else as_pairs(x, y)
+    x, y = (as_examples(x, "x", missing=True), None) if y is None else as_pairs(x, y)
     with seeded(seed, method.device):
         chains, weights, draws, log_likelihood = _draw(method, x, y, num_samples, posterior, field)
     axes = _axes({"x": x.ndim - 1, "y": draws.ndim - 2}, dims or {})
@@ -106,7 +106,7 @@ def to_arviz(
 
 
 def _draw(
-    method: Method | Solver,
+    method: Predictor | Solver,
     x: Tensor,
     y: Tensor | None,
     count: int,

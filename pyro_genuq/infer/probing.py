@@ -110,6 +110,13 @@ def widest_layer(net: nn.Module, x: Tensor, varied: Container[nn.Module] = ()) -
     return max(c.outputs for c in calls if c.example_axis is not None or c.layer in varied)
 
 
+def activations(net: nn.Module, x: Tensor) -> int:
+    """The numbers that all layers return for one example, which is a fair measure of its cost."""
+    calls = layer_calls(net, x)
+    leaves = [c for c in calls if c.example_axis is not None and not list(c.layer.children())]
+    return sum(call.outputs for call in leaves or calls)
+
+
 def call_on_batch(net: nn.Module, x: Tensor) -> Tensor:
     """``net(x)``, safe from in-place operations and from a batch of one, which breaks BatchNorm."""
     return net(torch.cat([x, x]))[:1] if len(x) == 1 else net(x.clone())

@@ -24,6 +24,7 @@ _OPENERS: dict[str, Callable[[Path, ExitStack], Iterator[Entry]]] = {
     ".tsv": open_table,
     ".txt": open_table,
 }
+SUFFIXES = tuple(_OPENERS)
 _NOT_NUMBERS = {"c": "complex numbers", "U": "text", "M": "dates", "m": "durations"}
 _MAX_LISTED = 40
 

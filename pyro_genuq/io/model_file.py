@@ -1,30 +1,26 @@
 """A method as one safetensors file. ``docs/model-files.md`` gives the format."""
 
-import json
+import copy
 import os
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from .. import nets
-from ..methods import Method
+from ..methods import Ensemble, Method, Predictor
 from ..pde import Problem
 from ..resizable import Resizable
 from ..seeding import forked_rng
 from ..solvers import Solver
+from ..tensor_file import module_state, read_tensors, write_tensors
 from .stated_problem import check_same, describe
-from .writing import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "pyro_genuq"
-_COMPLEX = ":complex"  # safetensors has no complex128, so both parts go on a last axis
 
 
-def save(method: Method | Solver, path: str | os.PathLike[str]) -> None:
+def save(method: Predictor | Solver, path: str | os.PathLike[str]) -> None:
     """Write ``method`` to ``path``. A file that is already there is replaced whole or not at all.
 
     Example:
@@ -34,33 +30,31 @@ def save(method: Method | Solver, path: str | os.PathLike[str]) -> None:
         ...     type(load(f"{folder}/model.safetensors")).__name__
         'GenUQ'
     """
-    if not isinstance(method, Method | Solver):
+    if not isinstance(method, Predictor | Solver):
         raise TypeError(f"save takes a method and then a path, not a {type(method).__name__}.")
-    header = {
-        "format_version": FORMAT_VERSION,
-        "method": type(method).__name__,
-        "settings": method.settings(),
-    }
+    header = {"format_version": FORMAT_VERSION} | _header(method)
+    write_tensors(path, _KEY, header, module_state(method))
+
+
+def _header(method: Predictor | Solver) -> dict[str, Any]:
+    header: dict[str, Any] = {"method": type(method).__name__, "settings": method.settings()}
     if isinstance(method, Solver):
-        header |= {"problem": describe(method.problem), "frozen": _frozen(method)}
-    else:
-        net: Any = method.net
-        name = type(net).__name__
-        header |= {
-            "net": name,
-            "net_settings": net.settings() if getattr(nets, name, None) is type(net) else None,
-            "parameters": [name for name, _ in net.named_parameters()],
-            "frozen": _frozen(net),
-        }
-    tensors: dict[str, Tensor] = {}
-    for key, value in _state(method).items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"State {key!r} is not a tensor, and a model file holds only tensors.")
-        # A copy each, since safetensors refuses tied tensors.
-        copy = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        tensors |= {key + _COMPLEX: torch.view_as_real(copy)} if copy.is_complex() else {key: copy}
-    metadata = {_KEY: json.dumps(header, default=lambda number: number.tolist())}
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+        return header | {"problem": describe(method.problem), "frozen": _frozen(method)}
+    if isinstance(method, Ensemble):
+        header["members"] = [_header(member) for member in method.members]
+    if isinstance(method, Method):
+        names = [name for name, _ in method.net.named_parameters()]
+        header |= _net_header(method.net) | {"parameters": names, "frozen": _frozen(method.net)}
+    return header | {"notes": method.notes}
+
+
+def _net_header(net: Any) -> dict[str, Any]:
+    name = type(net).__name__
+    settings = net.settings() if getattr(nets, name, None) is type(net) else None
+    if settings and "net" in settings:  # a wrapper
+        inner = _net_header(settings["net"])
+        settings = inner["net_settings"] and settings | {"net": inner}
+    return {"net": name, "net_settings": settings}
 
 
 def load(
@@ -72,9 +66,10 @@ def load(
         path: The model file.
         net: For a network from outside ``pyro_genuq.nets``, a new instance of it, which is given
             the saved weights and precision. The method is placed on its device, or on the CPU.
+            An ensemble's members each get a copy.
         problem: For a PDE solver, the problem that it solved. The solver is placed on the CPU.
     """
-    header, state = _read(Path(path))
+    header, state = read(path)
     if "problem" in header and not isinstance(problem, Problem):
         raise ValueError(
             f"{path} holds a PDE solver, but not the code of its problem. "
@@ -83,18 +78,8 @@ def load(
     try:
         if problem is not None and "problem" in header:
             return _solver(header, state, problem)
-        kind, settings, order = (
-            Method.kinds[header["method"]],
-            header["settings"],
-            header["parameters"],
-        )
         with forked_rng(torch.device("cpu")):
-            net = _built_in(header, path) if net is None else net
-            _check_fits(net, order, state)
-            for name, parameter in net.named_parameters():
-                parameter.requires_grad = name not in header["frozen"]
-            _match_precision(net, state, "net.")
-            method = kind(net, **settings)
+            method = _rebuilt(header, state, net, path)
         _match_precision(method, state, "")
         method.to(method.device).load_state_dict(state)
     except (KeyError, TypeError, RuntimeError) as error:
@@ -104,10 +89,40 @@ def load(
     return method
 
 
-def _state(module: nn.Module, prefix: str = "") -> dict[str, Any]:
-    state = module.state_dict(prefix=prefix, keep_vars=True)
-    state.pop("_metadata", None)  # neuraloperator's models list their constructor's arguments here
-    return state
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A model file's header and tensors, brought up to the present format."""
+    header, state = read_tensors(path, _KEY, FORMAT_VERSION, "model file")
+    if header["format_version"] == 1 and "problem" not in header:
+        header["notes"] = {}
+        state |= {"spread": torch.tensor(1.0), "filler": torch.empty(0)}
+    return header, state
+
+
+def _rebuilt(
+    header: dict[str, Any],
+    state: dict[str, Tensor],
+    net: nn.Module | None,
+    path: str | os.PathLike[str],
+) -> Predictor:
+    """A method of the right structure, for the state to be loaded into."""
+    arguments: list[Any] = []
+    if "members" in header:
+        members = []
+        for index, member in enumerate(header["members"]):
+            prefix = f"members.{index}."
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            members.append(_rebuilt(member, own, copy.deepcopy(net), path))
+        arguments = [members]
+    elif "net" in header:
+        net = _built_in(header, path) if net is None else net
+        _check_fits(net, header["parameters"], state)
+        for name, parameter in net.named_parameters():
+            parameter.requires_grad = name not in header["frozen"]
+        _match_precision(net, state, "net.")
+        arguments = [net]
+    method: Predictor = Predictor.kinds[header["method"]](*arguments, **header["settings"])
+    method.notes = header["notes"]
+    return method
 
 
 def _frozen(module: nn.Module) -> list[str]:
@@ -124,47 +139,21 @@ def _solver(header: dict[str, Any], state: dict[str, Tensor], problem: Problem) 
     return solver
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no model file at {path}.")
-    try:
-        with safe_open(path, framework="pt") as file:
-            header = json.loads((file.metadata() or {})[_KEY])
-            version = int(header["format_version"])
-            stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise ValueError(
-            f"{path} is truncated, damaged or not a safetensors file ({error}). "
-            "Copy it again, or save the model again."
-        ) from error
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is a safetensors file, but not one from gq.save.") from error
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade pyro-genuq."
-        )
-    return header, {
-        key.removesuffix(_COMPLEX): torch.view_as_complex(value)
-        if key.endswith(_COMPLEX)
-        else value
-        for key, value in stored.items()
-    }
-
-
 def _built_in(header: dict[str, Any], path: str | os.PathLike[str]) -> nn.Module:
     if header["net_settings"] is None or header["net"] not in nets.__all__:
         raise ValueError(
             f"{path} holds the weights of your own network, but not its code. "
             f"Load it with gq.load(path, net={header['net']}(...))."
         )
-    net: nn.Module = getattr(nets, header["net"])(**header["net_settings"])
+    settings = header["net_settings"]
+    inner = {"net": _built_in(settings["net"], path)} if "net" in settings else {}
+    net: nn.Module = getattr(nets, header["net"])(**settings | inner)
     return net
 
 
 def _check_fits(net: nn.Module, order: list[str], state: dict[str, Tensor]) -> None:
     """Refuse another architecture before any of its weights is overwritten."""
-    own = _state(net)
+    own = module_state(net)
     saved = {key[4:]: value for key, value in state.items() if key.startswith("net.")}
     sized_by_data = {
         name
@@ -188,6 +177,6 @@ def _check_fits(net: nn.Module, order: list[str], state: dict[str, Tensor]) -> N
 
 
 def _match_precision(module: nn.Module, state: dict[str, Tensor], prefix: str) -> None:
-    for key, tensor in _state(module, prefix).items():
+    for key, tensor in module_state(module, prefix).items():
         if key in state and tensor.dtype != state[key].dtype:
             tensor.data = tensor.data.to(state[key].dtype)

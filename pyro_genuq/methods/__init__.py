@@ -3,6 +3,7 @@
 from .base import Method
 from .deterministic import Deterministic
 from .dropout import Dropout
+from .ensemble import Ensemble
 from .flow import Flow
 from .full_covariance import FullCovariance
 from .genuq import GenUQ
@@ -10,10 +11,14 @@ from .likelihood import LikelihoodMethod
 from .mean_field import MeanField
 from .noise_input import NoiseInput
 from .prediction import Prediction
+from .predictor import Predictor
+from .ridge import Climatology, Ridge
 
 __all__ = [
+    "Climatology",
     "Deterministic",
     "Dropout",
+    "Ensemble",
     "Flow",
     "FullCovariance",
     "GenUQ",
@@ -22,4 +27,6 @@ __all__ = [
     "Method",
     "NoiseInput",
     "Prediction",
+    "Predictor",
+    "Ridge",
 ]

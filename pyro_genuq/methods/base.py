@@ -1,7 +1,6 @@
-"""What every learning method shares: units, sampling and summaries."""
+"""What every learning method shares: units, missing values and sampling in blocks."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
@@ -12,37 +11,31 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from ..arrays import Array, as_examples, as_pairs, check_finite, check_whole, joined
+from ..arrays import as_examples, check_finite, joined
 from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
-from ..infer.probing import evaluating, output_shape, take, widest_layer
-from ..infer.sampling import values_only
-from ..nets import ConvNet, PODDeepONet
+from ..infer.probing import activations, evaluating, output_shape, take, widest_layer
+from ..nets import MLP, ConvNet, PODDeepONet
 from ..nets.mesh_net import MeshNet
-from ..resizable import Resizable
 from ..seeding import forked_rng
 from .moments import Moments
 from .normalization import Normalizer
-from .prediction import Prediction
+from .predictor import Predictor
 from .units import grid_axes, output_units
 
 _BLOCK = 2**23  # numbers that one pass through the network may hold in a tensor
 
 
-class Method(Resizable, ABC):
+class Method(Predictor):
     """A network wrapped as a Pyro ``model``, ``guide`` and ``loss``."""
 
-    kinds: ClassVar[dict[str, type["Method"]]] = {}  # by class name, for model files
     # fit ignores a rise in held-out loss below this share of it, or below this much per point.
     validation_tie: ClassVar[float] = 0.005
     validation_slack: ClassVar[float] = 0.0
-    weight_law: ClassVar[str] = "point estimate, not a Bayesian posterior"
     subsamples_points: ClassVar[bool] = True  # whether a step may score only part of a mesh
-    loss: Any  # a Pyro ELBO that also binds into a module
     num_examples: Tensor  # in the training data; 0 until they are known
-
-    def __init_subclass__(cls) -> None:
-        Method.kinds.setdefault(cls.__name__, cls)
+    filler: Tensor  # the training mean of each input, for where one is missing
+    spread: Tensor  # calibration's factor on the noise
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
@@ -53,22 +46,21 @@ class Method(Resizable, ABC):
         self.net = net
         self.inputs, self.outputs = Normalizer("x"), Normalizer("y")
         self.register_buffer("num_examples", torch.tensor(0))
-        self._ready = False
+        self.register_buffer("filler", torch.empty(0))
+        self.register_buffer("spread", self._like().new_ones(()))
+        self._ready, self.builds = False, 0  # how often prepare has run
         self._takes_indices = any(
             isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules()
         )
 
-    @abstractmethod
-    def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        """The Pyro model. Its observed site is ``"y"``, in a plate ``"data"``."""
+    @property
+    def can_widen(self) -> bool:
+        """Whether the method has noise for :meth:`set_spread` to scale."""
+        return True
 
-    def guide(self, x: Tensor, y: Tensor | None = None) -> Any:
-        """The Pyro guide. It is empty where the model has no latent site with a learned law."""
-        return {}
-
-    @abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """The constructor's keyword arguments, as JSON values."""
+    def set_spread(self, factor: float) -> None:
+        """Scale the noise that training left, where it enters the model. 1 undoes calibration."""
+        self.spread.fill_(factor)
 
     def prepare(self, inputs: Tensor) -> None:
         """Build what depends on the data. It runs before the first call and after loading."""
@@ -77,79 +69,55 @@ class Method(Resizable, ABC):
         """About how many numbers one draw of one encoded example keeps in memory at a time."""
         return 3 * widest_layer(self.net, inputs)  # a layer's input, output and activation
 
+    def work(self, x: Tensor) -> int:
+        """About how many numbers a training step computes for each example."""
+        inputs = self.prepared(x[:8])
+        return activations(self.net, inputs) + self.loss.num_particles * self.footprint(inputs)
+
     @property
     def device(self) -> torch.device:
-        """The network's device."""
         return self._like().device
 
-    def normalize(self, x: Array, y: Array) -> None:
-        """Fit the change of units to training data. Call it once, before training with ``SVI``.
-
-        A field gets one mean and scale per channel, and a table one per column. :func:`fit` does
-        this itself, unless it has been done.
-        """
-        self.normalize_batches([as_pairs(x, y)])
-
     def normalize_batches(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """:meth:`normalize` for ``(x, y)`` batches that can be gone through more than once."""
         moments = None
         for x, y in batches:
             if moments is None:
                 moments = Moments("x", x), Moments("y", y)
-                self._check_output_shape(x[:2], y)
+                self._check_output_shape(x[:2].nan_to_num(), y)
             moments[0].add(x)
             moments[1].add(y)
         if moments is None:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
         net, (inputs, outputs), like = self.net, moments, self._like()
-        input_grid, output_grid = grid_axes(net, self._unscaled(x[:2]), inputs, outputs)
-        mean, std = outputs.pooled(output_grid)
+        if not inputs.seen.any():
+            raise ValueError("x is missing in every example. Check that it holds the right array.")
+        input_grid, output_grid = grid_axes(
+            net, self._unscaled(x[:2].nan_to_num()), inputs, outputs
+        )
+        outputs.check_seen(output_grid)
+        mean, std = outputs.pooled(output_grid, borrow=True)
         if isinstance(net, MeshNet | ConvNet):
             net.check_targets(outputs.least, outputs.most, std)
         loc, scale = inputs.pooled(input_grid)
+        filler = inputs.pooled(())[0].where(inputs.seen > 0, loc)
+        self.fill(filler=filler.to(like.device, torch.promote_types(inputs.dtype, like.dtype)))
         # A basis takes the user's units, so that it stays right whoever fitted it.
         if not self._are_indices(x) and not any(isinstance(m, PODDeepONet) for m in net.modules()):
             self.inputs.assign(loc, scale, inputs.dtype, like)
         if isinstance(net, PODDeepONet) and not net.basis.numel():
-            net.fit_basis((u for u, _ in batches), scale)
-            net.weigh_modes(batches, mean, std)
+            net.fit_basis((self.filled(u.to(like.device)) for u, _ in batches), scale)
+            pairs = ((self.filled(u.to(like.device)), v.where(v == v, mean)) for u, v in batches)
+            net.weigh_modes(pairs, mean, std)
+        if isinstance(net, MLP) and net.bins:
+            stride = 1 + outputs.count // 8192
+            net.place_bins(torch.cat([self.encode(u[::stride]) for u, _ in batches]))
         units = output_units(net, self.encode(x[:4]), outputs, mean, std)
         self.outputs.assign(*units, outputs.dtype, like)
         self.num_examples.fill_(outputs.count)
 
-    def sample(self, x: Array, num_samples: int = 1000, *, seed: int | None = None) -> Tensor:
-        """Draw outputs. Their noise is independent from input to input.
-
-        Beyond the result, memory stays bounded however many draws and inputs there are.
-
-        Args:
-            x: ``(examples, ...)``.
-            num_samples: Draws per input.
-            seed: Fixes the draws. By default they follow torch's global generator.
-
-        Returns:
-            ``(num_samples, examples, *points)``, in the user's units.
-        """
-        x = self._checked_request(x, num_samples, least=1)
-        with self.sampling(seed):
-            return joined(self.blocks(x, num_samples), len(x), dim=1)
-
-    def predict(self, x: Array, num_samples: int = 1000, *, seed: int | None = None) -> Prediction:
-        """Summarise the draws of :meth:`sample` point by point, without keeping them."""
-        x = self._checked_request(x, num_samples, least=2)
-        with self.sampling(seed):
-            return Prediction.joined(
-                map(Prediction.from_draws, self.blocks(x, num_samples)), len(x)
-            )
-
     def sample_weights(
         self, num_samples: int = 1000, *, seed: int | None = None
     ) -> dict[str, Tensor]:
-        """Draw the network's weights, by parameter name. ``weight_law`` says what they mean.
-
-        Each tensor is ``(num_samples, *shape)``, or ``(num_samples, entries)`` where only some
-        entries of a parameter vary.
-        """
         flat = flat_weights(self.net).detach()
         positions = torch.arange(len(flat), device=flat.device)
         return named_weights(self.net, positions, flat.expand(num_samples, -1))
@@ -163,7 +131,7 @@ class Method(Resizable, ABC):
                 examples = take(inputs, 8)
                 output_shape(self.net, examples)  # gives lazy layers their parameters
                 self.prepare(examples)
-            self._ready = True
+            self._ready, self.builds = True, self.builds + 1
         return inputs
 
     @contextmanager
@@ -192,6 +160,8 @@ class Method(Resizable, ABC):
             y = None if y is None else self.net.restricted(y)
             weights = weights * self.net.relative_weights()
         y = self.checked_target(outputs.shape[outputs.ndim - event_dim - 1 :], y)
+        if y is not None:
+            weights, y = weights * ~y.isnan(), y.nan_to_num(0, math.inf, -math.inf)
         # The norm is a root mean square in normalised units.
         unit = self.outputs.inverse_scale().double() if self.outputs.fitted else 1.0
         infer: Any = {"quadrature_weights": unit**2 * weights}
@@ -210,20 +180,20 @@ class Method(Resizable, ABC):
         if not isinstance(x, Tensor):
             raise TypeError("model and guide take tensors. Convert with torch.as_tensor.")
         if pyro.infer.util.is_validation_enabled():
-            as_examples(x, "x")
+            as_examples(x, "x", missing=self.filler.numel() > 0)
         like = self._like()
         x = x.to(like.device)
-        return x if self._are_indices(x) else self.inputs.encode(x).to(like.dtype)
+        return x if self._are_indices(x) else self.inputs.encode(self.filled(x)).to(like.dtype)
 
-    def check_target(self, predicted: torch.Size, y: Tensor) -> None:
-        """Refuse targets that are not shaped like the network's output, ``(examples, *points)``."""
-        if y.shape[:1] != predicted[:1]:
-            as_pairs(torch.zeros(predicted[0]), y)  # raises, naming the lengths
-        if y.shape != predicted:
-            raise ValueError(
-                f"The network's output has shape {tuple(predicted[1:])} for each example, but the "
-                f"target has shape {tuple(y.shape[1:])}. They are never broadcast: reshape one."
-            )
+    def filled(self, x: Tensor) -> Tensor:
+        """Inputs with each NaN replaced by its point's training mean, or on another grid by its
+        channel's."""
+        if not (x.is_floating_point() and self.filler.numel()):
+            return x
+        if x.shape[1:] == self.filler.shape:
+            return x.where(~x.isnan(), self.filler)
+        self.inputs.check(x.shape[1:])
+        return x.where(~x.isnan(), self.inputs.loc) if self.inputs.fitted else x
 
     def _unscaled(self, x: Tensor) -> Tensor:
         return x.to(self.device) if self._are_indices(x) else x.to(self._like())
@@ -242,16 +212,6 @@ class Method(Resizable, ABC):
     def _are_indices(self, x: Tensor) -> bool:
         return self._takes_indices and x.dtype in (torch.int32, torch.int64)
 
-    def _checked_request(self, x: Array, num_samples: int, least: int) -> Tensor:
-        check_whole(num_samples, "num_samples", least)
-        return as_examples(x, "x")
-
-    @contextmanager
-    def sampling(self, seed: int | None) -> Iterator[None]:
-        """Run the model for its values alone, unseen by the caller's handlers."""
-        with evaluating(self.net), values_only(seed, self.device):
-            yield
-
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         """How many examples, and how many draws of them, fit in one pass through the network."""
         rows = max(1, _BLOCK // self.footprint(self.prepared(x[:8])))
@@ -260,11 +220,12 @@ class Method(Resizable, ABC):
         return examples, max(1, rows // examples)
 
     def blocks(self, x: Tensor, num_samples: int) -> Iterator[Tensor]:
-        """All the draws of a few examples at a time. Call it within :meth:`sampling`."""
         examples, step = self.block_sizes(x, num_samples)
         for part in x.split(examples):
             counts = (min(step, num_samples - done) for done in range(0, num_samples, step))
             draws = joined((self._draw(part, count) for count in counts), num_samples, dim=0)
+            if not self.filler.numel():  # there was nothing to fill missing inputs from
+                check_finite(part, "x")
             check_finite(draws, "The network's output")
             yield draws
 

@@ -29,5 +29,9 @@ class Deterministic(Method):
             outputs = call_on_batch(self.net, inputs)
             return self.observe(outputs, y, outputs.ndim - 1)
 
+    @property
+    def can_widen(self) -> bool:
+        return False
+
     def settings(self) -> dict[str, Any]:
         return {}

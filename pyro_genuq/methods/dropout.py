@@ -65,8 +65,8 @@ class Dropout(Method):
             for layer, active in self._own_layers.items():
                 stack.callback(layer.train, layer.training)
                 layer.train(active)
-                # Without a hook, a transformer layer in eval mode takes a path that skips it.
-                stack.enter_context(layer.register_forward_hook(lambda *_: None))
+                # The hook also keeps a transformer layer in eval mode from a path that skips it.
+                stack.enter_context(layer.register_forward_hook(self._widened))
             masks: dict[str, Tensor] = {}
             hooks = (
                 tap.layer.register_forward_pre_hook(partial(self._drop, tap, logit, masks))
@@ -93,6 +93,9 @@ class Dropout(Method):
     def settings(self) -> dict[str, Any]:
         return {"rate": self.rate, "num_particles": self.loss.num_particles, "beta": self.loss.beta}
 
+    def _widened(self, _: Any, args: Any, dropped: Tensor) -> Tensor:
+        return dropped + (self.spread - 1) * (dropped - args[0])
+
     def _drop(self, tap: Tap, logit: Tensor, masks: dict[str, Tensor], _: Any, args: Any) -> Any:
         def dropped(values: Tensor) -> Tensor:
             if tap.name not in masks:  # a layer may be called more than once
@@ -103,6 +106,8 @@ class Dropout(Method):
                     validate_args=False,
                 )
                 masks[tap.name] = pyro.sample(f"mask.{tap.name}", law.to_event(1))
-            return values * (masks[tap.name][..., None, :] / logit.sigmoid())
+            return values * (
+                1 + self.spread * (masks[tap.name][..., None, :] / logit.sigmoid() - 1)
+            )
 
         return tap.changed(args[0], dropped), *args[1:]

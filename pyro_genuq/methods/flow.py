@@ -10,9 +10,11 @@ from torch.linalg import cholesky, solve_triangular
 
 from ..infer.probing import output_shape
 from .base import data_plate
+from .gaussian import UNIT_DENSITY, Gaussian
 from .likelihood import LikelihoodMethod
 
 _CONTEXT_HEADS = 8
+_GUESSES = 32  # at missing outputs
 
 
 class Flow(LikelihoodMethod):
@@ -24,6 +26,9 @@ class Flow(LikelihoodMethod):
 
     With more than ``rank`` outputs, the heads also span a basis that depends on the input. The flow
     then models the residual's coordinates in that basis, and the rest is Gaussian.
+
+    A flow has no marginal in closed form, so the density of an example with missing outputs is
+    approximate.
 
     Args:
         net: Any module that maps ``(examples, ...)`` to a tensor shaped like the targets.
@@ -112,7 +117,7 @@ class _Residual:
     """
 
     def __init__(self, flow: Any, scale: Tensor, basis: Tensor) -> None:
-        self.flow, self.scale, self.batch_shape = flow, scale, scale.shape[:1]
+        self.flow, self.scale, self.basis, self.batch_shape = flow, scale, basis, scale.shape[:1]
         points, features = basis.shape[1:]
         self.reduced = points > features
         if self.reduced:
@@ -140,7 +145,23 @@ class _Residual:
             values = rest + _apply(self.q, along)
         return values * self.scale
 
-    def log_prob(self, residual: Tensor) -> Tensor:
+    def log_prob(self, residual: Tensor, seen: Tensor) -> Tensor:
+        if seen.all():
+            return self._whole(residual)
+        if self.reduced:
+            # The same construction on the points that are there, if they fix the coordinates.
+            scale = self.scale.where(seen, UNIT_DENSITY)
+            density = _Residual(self.flow, scale, self.basis * seen[..., None])._whole(residual)
+            few = Gaussian(self.scale, self.basis).log_prob(residual, seen)
+            return density.where(seen.sum(-1) > self.basis.shape[-1], few)
+        # Importance sampling, from a law that is as wide as the flow's own draws.
+        std, mean = torch.std_mean(self.flow.sample((_GUESSES,)) * self.scale.detach(), 0)
+        proposal = Gaussian(1.3 * std).expand(residual.shape[:-1])
+        guesses = proposal.rsample((_GUESSES,)) * ~seen
+        joint = self._whole(residual.where(seen, mean + guesses))
+        return (joint - proposal.log_prob(guesses, ~seen)).logsumexp(0) - math.log(_GUESSES)
+
+    def _whole(self, residual: Tensor) -> Tensor:
         values, density = residual / self.scale, -self.scale.log().sum(-1)
         if self.reduced:
             along = _apply(self.q.mT, values.double())

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import pyro.distributions as dist
 from torch import Tensor, nn
 
 from ..infer.probing import output_shape
 from .base import data_plate
+from .gaussian import Gaussian
 from .likelihood import LikelihoodMethod
 
 
@@ -35,11 +35,7 @@ class FullCovariance(LikelihoodMethod):
         """The Pyro model, with the observed site ``"y"`` alone."""
         with self.running(x, y, self) as inputs, data_plate(len(x)):
             mean, heads = (values[0] for values in self.fields(inputs, self.heads[None]))
-            # The covariance is too ill-conditioned for float32.
-            factor, scale = heads[..., 1:].double(), self.noise_scale(heads[..., 0], self.level)
-            noise = dist.LowRankMultivariateNormal(
-                factor.new_zeros(scale.shape), factor, scale.double() ** 2, validate_args=False
-            )
+            noise = Gaussian(self.noise_scale(heads[..., 0], self.level), heads[..., 1:])
             return self.observe_noisy(mean, noise, y)
 
     def prepare(self, inputs: Tensor) -> None:

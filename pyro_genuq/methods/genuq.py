@@ -18,14 +18,16 @@ from ..infer.routes import OffsetRunner
 from ..infer.selection import select_auto, select_named, select_random
 from .base import Method, data_plate
 
+_STEP = 64  # on small data the spread must grow as fast as the network overfits
+
 
 class GenUQ(Method):
     r"""A stochastic operator :math:`y = f_{\theta + g(z)}(x)`, trained by the energy score.
 
     The generator :math:`g` turns normal noise :math:`z` into offsets for a few of the network's
     weights :math:`\theta` (Yen, Jones and Patel, "GenUQ: Predictive Uncertainty Estimates via
-    Generative Hyper-Networks"). It learns the randomness of the process, not the uncertainty that
-    comes from having few data.
+    Generative Hyper-Networks"). It learns the randomness of the process. For the uncertainty that
+    comes from having few data, :func:`fit` widens its draws, and an :class:`Ensemble` estimates it.
 
     Args:
         net: Any module that maps ``(examples, ...)`` to a tensor shaped like the targets. It is
@@ -128,6 +130,17 @@ class GenUQ(Method):
         """
         return Operator(self, self._drawn(1, seed)[0])
 
+    def set_spread(self, factor: float) -> None:
+        super().set_spread(factor)
+        generator = cast(Generator, self.hyper.generators[0])
+        generator.loc.zero_()
+        generator.scale.fill_(_STEP)
+        if factor != 1:
+            # The generator holds the factor, so that every use of the guide is calibrated.
+            centre = self._drawn(4096, seed=0).mean(0)
+            generator.loc.copy_((1 - factor) * centre)
+            generator.scale.mul_(factor)
+
     def prepare(self, inputs: Tensor) -> None:
         if not len(self.positions):
             self._select(inputs)
@@ -175,8 +188,7 @@ class GenUQ(Method):
             return
         self.positions = positions.to(self.device)
         zero = self._like().new_zeros(len(positions))
-        # On small data the spread must grow as fast as the network overfits, hence the long steps.
-        cast(Generator, self.hyper.generators[0]).build(zero, zero + 64, spread=0.06 / 64)
+        cast(Generator, self.hyper.generators[0]).build(zero, zero + _STEP, spread=0.06 / _STEP)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runner": None}
@@ -194,5 +206,5 @@ class Operator:
 
     def __call__(self, x: Array) -> Tensor:
         """Map ``(examples, ...)`` to ``(examples, *points)``, differentiably in ``x``."""
-        inputs = self._method.encode(as_examples(x, "x"))
+        inputs = self._method.encode(as_examples(x, "x", missing=True))
         return self._method.outputs.decode(call_on_batch(self._method.net, inputs))

@@ -78,8 +78,8 @@ class LikelihoodMethod(Method):
         """The site ``"y"``: ``mean`` plus a draw of ``noise``, a law of the points that vary."""
         y = self.checked_target(mean.shape[len(noise.batch_shape) - 1 :], y)
         if y is not None and pyro.infer.util.is_validation_enabled():
-            check_finite(y, "y")
-        return pyro.sample("y", _InUnits(mean, noise, self.outputs), obs=y)
+            check_finite(y, "y", missing=True)
+        return pyro.sample("y", _InUnits(mean, noise, self.outputs, self.spread), obs=y)
 
     def footprint(self, inputs: Tensor) -> int:
         points = output_shape(self.net, inputs).numel()
@@ -105,10 +105,10 @@ class LikelihoodMethod(Method):
     ) -> Tensor:
         """The negative log predictive density of each example. Lower is better.
 
-        Columns that were constant in training are left out of the density.
+        Missing targets, and columns that were constant in training, are left out of the density.
         """
         check_whole(num_samples, "num_samples")
-        self.prepared(as_examples(x, "x")[:8])
+        self.prepared(as_examples(x, "x", missing=True)[:8])
         step = self.draws_at_once() or num_samples
         counts = [min(step, num_samples - done) for done in range(0, num_samples, step)]
         with seeded(seed, self.device):
@@ -150,12 +150,15 @@ def log_score_of(log_likelihood: Tensor) -> Tensor:
 
 
 class _InUnits(TorchDistribution):
-    """A mean plus noise, both in normalised units, as a law in the user's."""
+    """A mean plus noise, both in normalised units, as a law in the user's.
+
+    ``noise.log_prob(residual, seen)`` is the density of the points where ``seen`` is true.
+    """
 
     has_rsample = True
 
-    def __init__(self, mean: Tensor, noise: Any, units: Normalizer) -> None:
-        self.center, self.noise, self.units = mean, noise, units
+    def __init__(self, mean: Tensor, noise: Any, units: Normalizer, spread: Tensor) -> None:
+        self.center, self.noise, self.units, self.spread = mean, noise, units, spread
         rank = len(noise.batch_shape)
         super().__init__(noise.batch_shape, mean.shape[rank:], validate_args=False)
 
@@ -169,14 +172,17 @@ class _InUnits(TorchDistribution):
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "_InUnits":
         mean = self.center.expand((*batch_shape, *self.event_shape))
-        return _InUnits(mean, self.noise.expand(batch_shape), self.units)
+        return _InUnits(mean, self.noise.expand(batch_shape), self.units, self.spread)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        noise = self.noise.rsample(sample_shape).to(self.center.dtype)
+        noise = self.spread * self.noise.rsample(sample_shape).to(self.center.dtype)
         return self.units.decode(self.center + self.units.scattered(noise, self.event_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         encoded = self.units.encode_any(value).to(self.center.dtype)
-        residual = self.units.varying(encoded - self.center, len(self.event_shape))
-        density = self.noise.log_prob(residual).to(self.center.dtype)
-        return density - self.units.log_volume(self.event_shape)
+        rank = len(self.event_shape)
+        seen = self.units.varying(~encoded.isnan(), rank)
+        residual = self.units.varying(encoded.nan_to_num() - self.center, rank) * seen
+        density = self.noise.log_prob(residual / self.spread, seen).to(self.center.dtype)
+        stretch = self.units.log_volume(self.event_shape, seen) + seen.sum(-1) * self.spread.log()
+        return density - stretch

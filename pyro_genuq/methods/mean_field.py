@@ -15,6 +15,7 @@ from ..infer.probing import output_shape, widest_layer
 from ..infer.selection import real_size, select_trainable
 from ..infer.taps import plate_shape
 from .base import data_plate
+from .gaussian import Gaussian
 from .likelihood import LikelihoodMethod
 
 _BLOCK = 2**23  # weights drawn at a time
@@ -95,8 +96,7 @@ class MeanField(LikelihoodMethod):
             with data_plate(len(x)):
                 draws = plate_shape()[:-1] if len(weights) > 1 else ()
                 scale, mean = (v.reshape(draws + v.shape[1:]) for v in (scale, mean))
-                noise = dist.Normal(0, scale, validate_args=False).to_event(1)
-                return self.observe_noisy(mean, noise, y)
+                return self.observe_noisy(mean, Gaussian(scale), y)
 
     def guide(self, x: Tensor, y: Tensor | None = None) -> dict[str, Tensor]:
         """The Pyro guide."""
@@ -110,6 +110,10 @@ class MeanField(LikelihoodMethod):
             refund = (share - 1) * kl_divergence(posterior, self._prior())
             pyro.factor("other_minibatches", refund, has_rsample=True)
         return {"weights": weights}
+
+    @property
+    def can_widen(self) -> bool:
+        return self.noise is None
 
     def prepare(self, inputs: Tensor) -> None:
         if not len(self.positions):
@@ -143,7 +147,7 @@ class MeanField(LikelihoodMethod):
         self, x: Array, num_samples: int, *, seed: int | None = None
     ) -> dict[str, Tensor]:
         with self.sampling(seed):
-            self.prepared(as_examples(x, "x")[:3])
+            self.prepared(as_examples(x, "x", missing=True)[:3])
             return {"weights": self._posterior().sample((num_samples,))}
 
     def sample_weights(

@@ -1,25 +1,30 @@
 """The statistics of training data, and which of their axes are grids."""
 
+import warnings
 from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor
 
-_SHORTEST_GRID = 8  # a shorter axis holds channels or columns
+from ..arrays import MissingValueWarning
+from ..nets.grids import SHORTEST_GRID
+
+_FEWEST = 5  # values that give a point with gaps a scale of its own
 _BLOCK = 2**22  # elements converted to float64 at a time
 
 
 class Moments:
-    """Running statistics of every point of an example, gathered batch by batch."""
+    """Running statistics of every point of an example, gathered batch by batch. NaN is missing."""
 
     def __init__(self, name: str, first: Tensor) -> None:
         self.name, self.count = name, 0
         self.dtype = first.dtype if first.is_floating_point() else torch.float32
-        self.origin = first[0].double()  # sums about a data point keep their digits
-        self.total = torch.zeros_like(self.origin)
-        self.squares = torch.zeros_like(self.origin)
-        self.least, self.most = self.origin, self.origin
+        # Sums about a data point, taken from the first batch that has one, keep their digits.
+        self.origin = torch.zeros_like(first[0], dtype=torch.float64)
+        self.seen, self.total, self.squares = (torch.zeros_like(self.origin) for _ in range(3))
+        self.least, self.most = self.total + torch.inf, self.total - torch.inf
         self.neighbours = [_lagged(self.total, axis) for axis in range(self.origin.ndim)]
+        self.pairs = [torch.zeros_like(products) for products in self.neighbours]
 
     def add(self, batch: Tensor) -> None:
         """Include ``(examples, *points)``."""
@@ -30,50 +35,84 @@ class Moments:
             )
         for block in batch.detach().split(max(1, _BLOCK // self.origin.numel())):
             block = block.double()
-            shifted = block - self.origin
+            there = ~block.isnan()
+            self.origin = self.origin.where(
+                self.seen > 0, block.nan_to_num(-torch.inf).amax(0).where(there.any(0), 0)
+            )
+            shifted = (block - self.origin).where(there, 0)
             self.count += len(block)
-            self.least = self.least.minimum(block.amin(0))
-            self.most = self.most.maximum(block.amax(0))
+            self.seen += there.sum(0)
+            self.least = self.least.minimum(block.where(there, torch.inf).amin(0))
+            self.most = self.most.maximum(block.where(there, -torch.inf).amax(0))
             self.total += shifted.sum(0)
             self.squares += shifted.square().sum(0)
-            for axis, products in enumerate(self.neighbours):
+            for axis, (products, pairs) in enumerate(zip(self.neighbours, self.pairs, strict=True)):
                 products += _lagged(shifted, axis + 1).sum(0)
+                pairs += _lagged(there, axis + 1).sum(0)
+
+    def check_seen(self, grid: Iterable[int]) -> None:
+        """Refuse outputs that there is nothing to learn from, and warn of points without data."""
+        unseen, axes = self.seen == 0, sorted(grid)
+        channels = unseen.all(axes) if axes else unseen
+        if unseen.all() or (channels.any() and channels.numel() < SHORTEST_GRID):
+            where = f" at index {channels.nonzero()[0].tolist()}" if channels.numel() > 1 else ""
+            raise ValueError(f"{self.name} is missing in every example{where}. Leave it out.")
+        if unseen.any():
+            warnings.warn(
+                f"{int(unseen.sum())} of {self.name}'s {unseen.numel()} points are missing in "
+                "every training example. Draws there rest on the other points alone.",
+                MissingValueWarning,
+                stacklevel=2,
+            )
 
     def grid_axes(self, free: Container[int] = ()) -> set[int]:
         """The axes that look like a grid's. Those of a ``free`` length need less evidence."""
-        shift, variance = self._central()
-        axes = range(shift.ndim)
-        return {axis for axis in axes if self._is_grid(axis, shift, variance, axis in free)}
+        return {axis for axis in range(self.origin.ndim) if self._is_grid(axis, axis in free)}
 
-    def pooled(self, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation, shared along ``axes``."""
+    def pooled(self, axes: Iterable[int], borrow: bool = False) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation, shared along ``axes``.
+
+        A point with hardly any values counts as constant, unless it may ``borrow`` the usual
+        statistics of the others.
+        """
         shift, variance = self._central()
-        mean, grid = self.origin + shift, sorted(axes)
+        mean, seen, grid = self.origin + shift, self.seen, sorted(axes)
         if grid:
-            between, mean = torch.var_mean(mean, grid, correction=0, keepdim=True)
-            variance = variance.mean(grid, keepdim=True) + between
-        return mean, variance.sqrt()
+            seen = self.seen.sum(grid, keepdim=True)
+            shares = self.seen / seen.clamp_min(1)
+            top = mean.where(self.seen > 0, -torch.inf).amax(grid, keepdim=True).where(seen > 0, 0)
+            centre = top + (shares * (mean - top)).sum(grid, keepdim=True)  # exact for a constant
+            variance = (shares * (variance + (mean - centre) ** 2)).sum(grid, keepdim=True)
+            mean = centre
+        known = seen >= min(_FEWEST, int(seen.max()))
+        if borrow:
+            mean = mean.where(seen > 0, mean[known].median())
+        fallback = variance.maximum(variance[known].median()) if borrow else 0
+        return mean, variance.where(known, fallback).sqrt()
 
     def _central(self) -> tuple[Tensor, Tensor]:
         """The mean less the origin, and the variance."""
-        shift = self.total / self.count
-        return shift, (self.squares / self.count - shift**2).clamp_min(0)
+        shift = self.total / self.seen.clamp_min(1)
+        return shift, (self.squares / self.seen.clamp_min(1) - shift**2).clamp_min(0)
 
-    def _is_grid(self, axis: int, shift: Tensor, variance: Tensor, free: bool) -> bool:
+    def _is_grid(self, axis: int, free: bool) -> bool:
         """Whether the points along an axis are all alike, or change smoothly as a field does."""
-        if shift.shape[axis] < _SHORTEST_GRID:
+        shift, _ = self._central()
+        if shift.shape[axis] < SHORTEST_GRID:
             return False
 
         def profile(values: Tensor) -> Tensor:
             return values.movedim(axis, 0).reshape(values.shape[axis], -1).mean(1)
 
-        mean, std = profile(self.origin + shift), profile(variance).sqrt()
+        centres, scales = self.pooled((), borrow=True)
+        mean, std = profile(centres), profile(scales**2).sqrt()
         if std.max() <= 3 * std.min() and mean.max() - mean.min() <= 2 * std.min():
             return True
         inner = std[1:-1].where(std[1:-1] > 0, std.max())  # a boundary may be all but fixed
         if free and max(std.max(), mean.max() - mean.min()) <= 30 * inner.min():
             return True
-        covariance = profile(self.neighbours[axis] / self.count - _lagged(shift, axis))
+        products = self.neighbours[axis] / self.pairs[axis].clamp_min(1)
+        covariance = profile(products - _lagged(shift, axis))
         varying = _lagged(std, 0) > 0  # fixed boundary values say nothing either way
         floored = std.clamp_min(0.01 * std.max())
         low, high = floored.unfold(0, 2, 1).aminmax(dim=1)

@@ -66,7 +66,7 @@ class NoiseInput(Method):
             data_plate(len(x)),
         ):
             drawn: dict[str, Tensor] = {}
-            matrices = self.noise_weights.split([tap.width for tap in self._taps])
+            matrices = (self.spread * self.noise_weights).split([tap.width for tap in self._taps])
             hooks = (
                 tap.layer.register_forward_hook(partial(self._inject, tap, matrix, drawn))
                 for tap, matrix in zip(self._taps, matrices, strict=True)

@@ -70,12 +70,12 @@ class Normalizer(Resizable):
         values = flat.reshape(flat.shape[:-1] + points)
         return values if self.pinned is None else values.masked_fill(self.pinned, 0)
 
-    def log_volume(self, points: torch.Size) -> Tensor | float:
-        """The log-determinant of :meth:`decode` on the columns that vary."""
+    def log_volume(self, points: torch.Size, seen: Tensor) -> Tensor | float:
+        """The log-determinant of :meth:`decode` on the ``seen`` columns of those that vary."""
         if not self.fitted:
             return 0.0
         logs = self.scale.where(self.scale > 0, 1).log().expand(points)
-        return self.varying(logs, len(points)).sum()
+        return (self.varying(logs, len(points)) * seen).sum(-1)
 
     def _kept(self, points: torch.Size) -> Tensor | None:
         """The flat indices of the columns that vary, or None if all do or none does."""
@@ -103,7 +103,7 @@ class Normalizer(Resizable):
         """Refuse training data that vary in a column which is decoded as a constant."""
         self.check(values.shape[1:])
         constant = self.scale == 0
-        if constant.any() and (constant & (values.to(self.loc) != self.loc)).any():
+        if constant.any() and (constant & ((values.to(self.loc) - self.loc).abs() > 0)).any():
             raise ValueError(
                 f"A column of {self.name} was constant when the method was normalised, and now "
                 "varies. Call method.normalize(x, y) on data in which it does."

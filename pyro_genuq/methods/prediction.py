@@ -21,6 +21,8 @@ class Prediction:
     Attributes:
         mean: ``(examples, *points)``.
         std: ``(examples, *points)``.
+        epistemic: For an :class:`Ensemble`, the part of ``std ** 2`` that comes from its members'
+            disagreement. Otherwise None.
 
     Example:
         >>> draws = torch.linspace(0, 1, 101)[:, None]
@@ -31,6 +33,12 @@ class Prediction:
     mean: Tensor
     std: Tensor
     quantiles: Tensor = field(repr=False)  # (len(LEVELS), examples, *points)
+    epistemic: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def aleatoric(self) -> Tensor | None:
+        """The rest of ``std ** 2``: the variance that an ensemble's members each predict."""
+        return None if self.epistemic is None else (self.std**2 - self.epistemic).clamp_min(0)
 
     @classmethod
     def from_draws(cls, draws: Tensor) -> "Prediction":
@@ -57,9 +65,14 @@ class Prediction:
     @classmethod
     def joined(cls, parts: Iterable["Prediction"], examples: int) -> "Prediction":
         """One prediction from those for a few examples at a time."""
-        rows = (torch.cat([p.mean[None], p.std[None], p.quantiles]) for p in parts)
-        mean, std, quantiles = joined(rows, examples, dim=1).split([1, 1, len(LEVELS)])
-        return cls(mean[0].clone(), std[0].clone(), quantiles)
+
+        def rows(p: Prediction) -> Tensor:
+            split = [] if p.epistemic is None else [p.epistemic[None]]
+            return torch.cat([p.mean[None], p.std[None], p.quantiles, *split])
+
+        table, end = joined(map(rows, parts), examples, dim=1), 2 + len(LEVELS)
+        epistemic = table[end].clone() if len(table) > end else None
+        return cls(table[0].clone(), table[1].clone(), table[2:end], epistemic)
 
     def quantile(self, level: float) -> Tensor:
         """A quantile of each point: that of the draws at multiples of 0.025, else interpolated."""

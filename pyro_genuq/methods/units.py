@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..infer.bounds import fixed_outputs, output_bounds
 from ..infer.probing import free_axes
-from ..nets import ConvNet
+from ..nets import Channels, ConvNet
 from ..nets.mesh_net import MeshNet
 from .moments import Moments
 
@@ -20,6 +20,8 @@ def grid_axes(
     ranks = inputs.origin.ndim, outputs.origin.ndim
     if isinstance(net, MeshNet):
         return inputs.grid_axes(), {ranks[1] - 1}
+    if isinstance(net, Channels):
+        return net.grid_axes()
     if (count := getattr(net, "grid_dims", None)) is not None:
         first, second = (set(range(rank)[max(0, rank - count) :]) for rank in ranks)
         return first, second

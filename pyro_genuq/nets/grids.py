@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+SHORTEST_GRID = 8  # a shorter axis holds channels or columns
+
 
 def with_channels(u: Tensor, net: Any) -> Tensor:
     """``u`` as ``(examples, net.in_channels, *grid)``. A lone channel's axis may be missing."""

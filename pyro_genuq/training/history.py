@@ -24,6 +24,8 @@ class History:
         learning_rate: The rate at the epoch's last step.
         best_epoch: The epoch whose weights were kept; 0 for the starting weights.
         diverged: Whether training stopped because the loss blew up.
+        split: How examples were held out, in a few words.
+        spread: The factor by which calibration scaled the noise.
         seconds: The wall-clock time.
         error: The estimated relative error of a :class:`QEP` that its equation determines.
         resolved: False if a PDE solve ended with an :class:`UnresolvedWarning`.
@@ -34,6 +36,8 @@ class History:
     learning_rate: list[float] = field(default_factory=list)
     best_epoch: int = 0
     diverged: bool = False
+    split: str = ""
+    spread: float = 1.0
     seconds: float = 0.0
     error: float | None = None
     resolved: bool = True

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from torch import nn
 from torch.optim import Adam, Optimizer
 
+from .soap import Soap
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -28,22 +30,19 @@ def _adam(
 
 def _soap(parameters: list[nn.Parameter]) -> list[Optimizer]:
     """SOAP for real matrices. For the rest it would be Adam, which torch runs faster."""
-    from pytorch_optimizer import SOAP  # slow to import, and only training needs it
-
     matrices = {p: None for p in parameters if p.ndim > 1 and p.is_floating_point()}
     betas = (0.95, 0.99)
     optimizers = _adam([p for p in parameters if p not in matrices], betas)
-    if matrices:
-        optimizers.append(
-            SOAP(
-                list(matrices),
-                betas=betas,
-                weight_decay=0.0,
-                precondition_frequency=20,
-                max_precondition_dim=256,
-            )
-        )
-    return optimizers
+    return [*optimizers, Soap(list(matrices), betas)] if matrices else optimizers
+
+
+def descend(optimizers: list[Optimizer], learning_rate: float) -> None:
+    """Take one step of each optimiser, and clear the gradients."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def _auto_epochs(steps_per_epoch: int) -> int:

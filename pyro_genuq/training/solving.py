@@ -10,7 +10,7 @@ from ..qep import QEP
 from ..solvers import NeuralSolver, Outcome, Solver
 from ..solvers.check import MISFIT, UNRESOLVED, missed_data
 from .history import History, UnresolvedWarning
-from .schedules import SCHEDULES
+from .schedules import SCHEDULES, descend
 from .weights import Snapshot
 
 _STEPS, _STAGES, _LEARNING_RATE = 3000, 20, 1e-2
@@ -46,16 +46,14 @@ def _descend(solver: NeuralSolver, steps: int, learning_rate: float, hide: bool 
     fresh, last = Collocation(solver.problem).to(solver.device), Snapshot(solver)
     solver.draw_points(fresh)
     own, held, trouble = [], [], None
+    loss.zero_grad()
     try:
         for stage in tqdm(torch.arange(steps).tensor_split(min(steps, _STAGES)), disable=hide):
             for step in stage.tolist():
                 solver.anneal(step / steps)
-                loss.zero_grad()
                 with torch.enable_grad():
                     loss().backward()
-                for optimizer in optimizers:
-                    optimizer.param_groups[0]["lr"] = learning_rate * schedule.rate(step, steps)
-                    optimizer.step()
+                descend(optimizers, learning_rate * schedule.rate(step, steps))
             if not last.live_is_finite():
                 raise torch.linalg.LinAlgError
             last.take()

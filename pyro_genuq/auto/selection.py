@@ -1,0 +1,242 @@
+"""Trials of the candidate networks, then a full fit of the best."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays import Array, check_whole
+from ..methods import Ensemble, GenUQ, Method, Predictor, Ridge
+from ..training.checkpoint import Checkpoint, Stage
+from ..training.history import History
+from ..training.loop import train, training
+from ..training.plan import Data, Plan
+from ..training.schedules import SCHEDULES
+from ..training.spread import Judge
+from .candidates import Candidate, candidates
+from .mixing import held_out_errors, mixture, ridge_errors
+
+# Budgets count work, never the clock, so that a seed gives one result on a slow day too. A unit is
+# one activation, forward and back. A CPU core does about 140 million a second.
+_STEP_WORK = 6e5  # of a step on no data
+_TRIAL_WORK, _ENSEMBLE_WORK, _SINGLE_WORK = 1e9, 7e9, 16e9
+_TRIAL_STEPS, _ENSEMBLE_STEPS = 400, 800
+_ENSEMBLE_EPOCHS = 50  # with fewer, one network that is trained in full does better
+_SMALL = 5000  # examples
+_RIDGE_NUMBERS = 2**27
+
+
+def auto_fit(
+    x: Array,
+    y: Array,
+    *,
+    method: type[Method] = GenUQ,
+    ensemble: int | None = None,
+    ridge: bool = True,
+    mask: Array | None = None,
+    validation: float | tuple[Array, Array] | None = None,
+    split: str | Array = "auto",
+    epochs: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    seed: int | None = None,
+    progress: bool | None = None,
+) -> Predictor:
+    """Choose a network for the data, train and calibrate it, and return the method.
+
+    Networks that suit the shapes get a short trial. The best one or two are then trained in full,
+    as ensembles if the data are small. They and a :class:`Ridge` are mixed in the shares that score
+    best on held-out examples. The result's ``notes["choice"]`` says what was chosen.
+
+    Args:
+        x: Inputs, examples first. :func:`join` makes one array of several.
+        y: Targets, examples first.
+        method: The class of the method, such as :class:`GenUQ`.
+        ensemble: Members for each network, or 1 for no ensemble. By default 10, 5 or 1, as the
+            size of the data allows.
+        ridge: Whether ridge regression may have a share.
+        epochs: The most passes over the data in any one fit.
+        device: Where to train. By default where ``x`` is.
+
+    The other arguments are those of :func:`fit`.
+
+    Example:
+        >>> x = torch.rand(200, 2)
+        >>> chosen = auto_fit(x, x.sum(1) + 0.01 * torch.randn(200), epochs=1, seed=0)
+        >>> chosen.notes["choice"][-1]
+        'Chose 100% Ridge.'
+    """
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise TypeError(f"method is a class such as gq.GenUQ, not {method!r}.")
+    for name, value in (("ensemble", ensemble), ("epochs", epochs)):
+        if value is not None:
+            check_whole(value, name)
+    file = None if checkpoint is None else Checkpoint(checkpoint, seed)
+    device = torch.device(device or (x.device if isinstance(x, Tensor) else "cpu"))
+    with training(file.seed if file else seed, device):
+        data = Data(x, y, mask, validation, split)
+        search = _Search(
+            data, method, epochs, file, device, None if progress is None else not progress
+        )
+        chosen = search.run(ensemble, ridge)
+        data.record(chosen)
+    return chosen
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Trained members, and how they did on held-out examples."""
+
+    candidate: Candidate
+    members: list[Method]
+    history: History
+    errors: Tensor
+
+
+class _Search:
+    def __init__(
+        self,
+        data: Data,
+        kind: type[Method],
+        epochs: int | None,
+        checkpoint: Checkpoint | None,
+        device: torch.device,
+        hide_progress: bool | None,
+    ) -> None:
+        if data.split is None and data.given is None:
+            raise ValueError(
+                "Choosing a network needs held-out examples, so validation cannot be 0."
+            )
+        self.data, self.kind, self.most_epochs = data, kind, epochs
+        self.checkpoint, self.device, self.hide_progress = checkpoint, device, hide_progress
+        (self.x, self.y), self.rows = data.whole()
+        self.batch = data.batch_size(len(self.rows))
+        self.steps = math.ceil(0.8 * len(self.rows) / self.batch)  # in an epoch, roughly
+        self.seed = int(torch.randint(2**31, ()))
+        self.scale: Tensor | None = None
+        self.lines = [
+            f"{len(self.rows)} examples; validation rows were held out {data.describe()}."
+        ]
+
+    def run(self, size: int | None, ridge: bool) -> Predictor:
+        finalists = self._trials()
+        if size is None:
+            sizes = (10, 5) if len(self.rows) <= _SMALL else ()
+            size = next((each for each in sizes if self._is_enough(finalists[0], each)), 1)
+        finalists[1:] = [
+            trial for trial in finalists[1:] if size > 1 and self._is_enough(trial, size)
+        ]
+        plan = self.data.plan(size, self.batch)
+        entries = [
+            self._fit("final", t.candidate, plan, self._epochs(t, size) if size > 1 else None)
+            for t in finalists
+        ]
+        names = [self._name(entry) for entry in entries]
+        groups: list[list[Any]] = [entry.members for entry in entries]
+        errors = [entry.errors for entry in entries]
+        if ridge and self.x.numel() + self.y.numel() <= _RIDGE_NUMBERS:
+            linear, own = self._ridge(plan)
+            names, groups, errors = [*names, "Ridge"], [*groups, [linear]], [*errors, own]
+        scores, weights = mixture(errors)
+        self._note("Held-out energy scores", names, scores)
+        parts = [
+            f"{weight:.0%} {name}" for weight, name in zip(weights, names, strict=True) if weight
+        ]
+        self.lines.append(f"Chose {' + '.join(parts)}.")
+        kept = [
+            (m, w / len(group))
+            for group, w in zip(groups, weights, strict=True)
+            if w
+            for m in group
+        ]
+        members, shares = zip(*kept, strict=True)
+        chosen: Predictor = Ensemble(members, weights=shares) if len(members) > 1 else members[0]
+        chosen.notes["choice"] = self.lines
+        return chosen
+
+    def _trials(self) -> list[_Entry]:
+        """The best network, and the best of another family if that comes near it."""
+        plan, trials = self.data.plan(1, self.batch), []
+        for candidate in candidates(
+            tuple(self.x.shape[1:]), tuple(self.y.shape[1:]), len(self.rows)
+        ):
+            trials.append(self._fit("trial", candidate, plan, None))
+        scores = [mixture([trial.errors])[0][0] for trial in trials]
+        self._note("Energy scores in short trials", [t.candidate.name for t in trials], scores)
+        (least, best), *rest = sorted(zip(scores, trials, strict=True), key=lambda pair: pair[0])
+        near = [
+            t for s, t in rest if s <= 1.15 * least and t.candidate.family != best.candidate.family
+        ]
+        return [best, *near[:1]]
+
+    def _epochs(self, trial: _Entry, size: int) -> int:
+        """For an ensemble: as many as help, or as the budget allows, but never too few."""
+        history, wanted = (
+            trial.history,
+            _ENSEMBLE_STEPS * max(1, len(self.rows) / 1000) / self.steps,
+        )
+        if history.best_epoch < 0.6 * len(history.train):  # it soon overfits
+            wanted = max(2 * history.best_epoch, 100 / self.steps)
+        affordable = _ENSEMBLE_WORK / self._epoch_work(trial.members[0], size)
+        return math.ceil(min(wanted, max(affordable, _ENSEMBLE_EPOCHS)))
+
+    def _is_enough(self, trial: _Entry, size: int) -> bool:
+        """Whether the budget allows an ensemble of that size."""
+        work = self._epoch_work(trial.members[0], size)
+        return (self._epochs(trial, size) - 1) * work <= _ENSEMBLE_WORK
+
+    def _epoch_work(self, member: Method, size: int) -> float:
+        work = self.batch * member.work(self.x[:8].nan_to_num()) + 2 * sum(
+            p.numel() for p in member.parameters()
+        )
+        return self.steps * (_STEP_WORK + size * work)
+
+    def _fit(self, stage: str, candidate: Candidate, plan: Plan, epochs: int | None) -> _Entry:
+        """Train as many members as the plan has. Without ``epochs``, a budget sets them."""
+        trial, schedule = stage == "trial", SCHEDULES["auto"]
+        light = trial or len(plan.train) > 1
+        with training(self.seed, self.device):  # the same start, whether or not others were resumed
+            members = [candidate.build(self.kind, light).to(self.device) for _ in plan.train]
+            if epochs is None:
+                members[0].normalize_batches(plan.trained_on)
+                affordable = (_TRIAL_WORK if trial else _SINGLE_WORK) / self._epoch_work(
+                    members[0], 1
+                )
+                full = _TRIAL_STEPS / self.steps if trial else schedule.epochs(self.steps)
+                epochs = math.ceil(min(full, max(affordable, 1 if trial else 20)))
+            history = train(
+                members,
+                plan,
+                schedule,
+                min(epochs, self.most_epochs or epochs),
+                candidate.learning_rate if light else None,
+                Stage(self.checkpoint, f"{stage} of {candidate.name}") if self.checkpoint else None,
+                self.hide_progress,
+            )
+        if self.scale is None:  # one unit for all rivals
+            self.scale = members[0].outputs.scale
+        return _Entry(candidate, members, history, held_out_errors(members, self._judge(plan)))
+
+    def _judge(self, plan: Plan) -> Judge:
+        assert plan.checks is not None and self.scale is not None
+        return Judge(plan.checks, self.scale, self.seed)
+
+    def _ridge(self, plan: Plan) -> tuple[Ridge, Tensor]:
+        """The fitted ridge, and its errors on the plan's held-out examples."""
+        assert plan.checks is not None
+        ridge, folds = Ridge().to(self.device), self.data.cross_validation(self.rows, len(self.x))
+        with training(self.seed, self.device):
+            residuals = ridge.solve(self.x, self.y, self.rows, folds)
+            return ridge, ridge_errors(residuals, plan.checks.rows, self._judge(plan))
+
+    def _name(self, entry: _Entry) -> str:
+        count, name = len(entry.members), f"{self.kind.__name__} on {entry.candidate.name}"
+        spread = f"spread x {entry.history.spread:.2g}"
+        return f"{name} (ensemble of {count}, {spread})" if count > 1 else f"{name} ({spread})"
+
+    def _note(self, title: str, names: list[str], scores: list[float]) -> None:
+        ranked = sorted(zip(scores, names, strict=True))
+        self.lines.append(f"{title}: {'; '.join(f'{name} {score:.3g}' for score, name in ranked)}.")

@@ -1,0 +1,86 @@
+"""The losses of several methods, in one vectorised pass where that is right and faster."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import pyro
+import torch
+from torch import Tensor, nn, vmap
+from torch.func import functional_call
+
+from ..infer.batch_norm import batch_norms
+from ..infer.linear import dense_forward
+from ..infer.offsets import replaced_forward
+from ..infer.probing import take
+from ..infer.routes import attempt
+from ..seeding import seeded
+from .base import Method
+
+Batch = tuple[Tensor, Tensor]
+_SMALL = (
+    2**18
+)  # numbers computed for a member's batch, beyond which a CPU gains nothing from stacking
+
+
+class Together:
+    """Gives each member's loss on a batch of its own."""
+
+    def __init__(self, members: Sequence[Method]) -> None:
+        self.members = members
+        self.losses = nn.ModuleList(m.loss(m.model, m.guide) for m in members)
+        self._stacks: dict[tuple[int, ...], bool] = {}
+
+    def __call__(self, batches: Sequence[Batch]) -> Tensor:
+        """``(members,)``, each summed over its examples."""
+        if len(batches) > 1 and len({len(x) for x, _ in batches}) == 1 and self.stacks(*batches[0]):
+            with pyro.validation_enabled(False):
+                return self._stacked(batches)
+        return torch.stack([loss(*b) for loss, b in zip(self.losses, batches, strict=True)])
+
+    def stacks(self, x: Tensor, y: Tensor) -> bool:
+        """Whether one pass serves, in the present training and autograd modes."""
+        for member in self.members:
+            if not member._ready:
+                member.prepared(x)
+        # A member finds its own route on its first call in a mode, which cannot be under vmap.
+        first, builds = self.members[0], sum(member.builds for member in self.members)
+        mode = (builds, torch.is_grad_enabled(), *(module.training for module in first.modules()))
+        if mode not in self._stacks:
+            small = len(x) * first.work(x) <= _SMALL
+            worthwhile = (small or first.device.type != "cpu") and not batch_norms(first.net)
+            self._stacks[mode] = worthwhile and self._agrees((take(x, 3), take(y, 3)))
+        return self._stacks[mode]
+
+    def _agrees(self, batch: Batch) -> bool:
+        """Whether the stacked pass reproduces each member's own, under the same noise."""
+        device, own = self.members[0].device, []
+        for loss in self.losses:
+            with seeded(0, device):
+                own.append(loss(*batch))
+        # Whatever vmap cannot do, it fails at in its own way.
+        try:
+            with attempt(self.losses, device), seeded(0, device), pyro.validation_enabled(False):
+                found = self._stacked([batch] * len(own))
+        except Exception:
+            return False
+        return torch.allclose(found, torch.stack(own), rtol=2e-3)
+
+    def _stacked(self, batches: Sequence[Batch]) -> Tensor:
+        states = [
+            dict(loss.named_parameters())
+            | {name: b for name, b in loss.named_buffers() if b.is_floating_point()}
+            for loss in self.losses
+        ]
+        stacked = {name: torch.stack([state[name] for state in states]) for name in states[0]}
+        x, y = map(torch.stack, zip(*batches, strict=True))
+
+        def one(state: dict[str, Tensor], *batch: Tensor) -> Tensor:
+            return functional_call(self.losses[0], state, batch)
+
+        with ExitStack() as stack:
+            for layer in self.members[0].net.modules():
+                if type(layer) is nn.Linear and not layer.weight.is_complex():
+                    stack.enter_context(replaced_forward(layer, partial(dense_forward, layer)))
+            # Members share their noise, which does not bias any one member's gradient.
+            return vmap(one, randomness="same")(stacked, x, y)
