@@ -13,9 +13,7 @@ from pyro.optim import Adam
 import pyro_genuq as gq
 from pyro_genuq.methods import Method
 
-METHODS = [
-    k for name, k in Method.kinds.items() if name in gq.__all__ and issubclass(k, Method)
-]
+METHODS = [k for name, k in Method.kinds.items() if name in gq.__all__ and issubclass(k, Method)]
 pytestmark = pytest.mark.parametrize("kind", METHODS, ids=lambda kind: kind.__name__)
 LATENT_SITES = {
     gq.GenUQ: {"weight_offsets"},
@@ -134,7 +132,11 @@ def test_a_constant_column_stays_constant(kind):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda y: y[:, :1], "never broadcast"), (lambda y: y[1:], "Mismatched"), (lambda y: y / 0, "infinite")],
+    [
+        (lambda y: y[:, :1], "never broadcast"),
+        (lambda y: y[1:], "Mismatched"),
+        (lambda y: y / 0, "infinite"),
+    ],
 )
 def test_bad_targets_are_named_under_svi(kind, spoil, message):
     method, (x, y) = small(kind), data()

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -72,3 +73,9 @@ def test_a_failed_write_keeps_the_earlier_file(saved, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         gq.save(saved[0], path)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
+
+
+def test_a_file_of_version_1_gives_the_draws_that_it_gave():
+    method = gq.load(Path(__file__).parent / "files/version_1.safetensors")
+    draws = method.sample(torch.zeros(1, 1), 3, seed=0).flatten().tolist()
+    assert draws == pytest.approx([-2.4471, -0.5092, -0.7763], abs=1e-3)

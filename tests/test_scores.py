@@ -128,7 +128,7 @@ def test_blocks_do_not_change_the_result(monkeypatch):
     [
         ({"draws": torch.zeros(1, 3, 2)}, "at least 2 draws"),
         ({"target": torch.zeros(3, 1)}, "do not match"),
-        ({"target": torch.full((3, 2), torch.nan)}, "target has 6 infinite"),
+        ({"target": torch.full((3, 2), torch.inf)}, "target has 6 infinite"),
         ({"draws": torch.full((4, 3, 2), torch.inf)}, "draws has 24 infinite"),
         ({"beta": 2}, "between 0 and 2"),
         ({"weights": -torch.ones(2)}, "not negative"),

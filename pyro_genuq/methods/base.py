@@ -223,15 +223,11 @@ class Method(Predictor):
         examples, step = self.block_sizes(x, num_samples)
         for part in x.split(examples):
             counts = (min(step, num_samples - done) for done in range(0, num_samples, step))
-            draws = joined((self._draw(part, count) for count in counts), num_samples, dim=0)
+            draws = joined((self.draw(part, count) for count in counts), num_samples, dim=0)
             if not self.filler.numel():  # there was nothing to fill missing inputs from
                 check_finite(part, "x")
             check_finite(draws, "The network's output")
             yield draws
-
-    def _draw(self, x: Tensor, count: int) -> Tensor:
-        with pyro.plate("draws", count, dim=-2):
-            return poutine.replay(self.model, trace=poutine.trace(self.guide).get_trace(x))(x)
 
     def _load_from_state_dict(self, *args: Any) -> None:
         self._ready = False

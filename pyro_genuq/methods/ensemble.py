@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
 from ..arrays import as_pairs, check_whole, joined
@@ -74,8 +76,9 @@ class Ensemble(Predictor):
         """
         if y is None:
             chosen = pyro.sample("member", dist.Categorical(self.weights))
+            dim = min((frame.dim or -1 for frame in get_plates()), default=-1) - 1
             with self.sampling(None):
-                draws = self._draw(x, chosen.flatten())
+                draws = self._mixed(chosen.flatten(), lambda member, n: member.draw(x, n, dim))
             values, rank = draws.reshape(chosen.shape[:-1] + draws.shape[1:]), draws.ndim - 2
         else:
             if pyro.infer.util.is_validation_enabled():
@@ -122,19 +125,22 @@ class Ensemble(Predictor):
     def _blocks(self, x: Tensor, chosen: Tensor) -> Iterator[Tensor]:
         points = next(self.members[0].blocks(x[:1], 1)).numel()
         for part in x.split(max(1, _BLOCK // (len(chosen) * points))):
-            yield self._draw(part, chosen)
+            yield self._mixed(chosen, partial(_in_blocks, part))
 
-    def _draw(self, x: Tensor, chosen: Tensor) -> Tensor:
+    def _mixed(self, chosen: Tensor, draw: Callable[[Predictor, int], Tensor]) -> Tensor:
         """One draw from each of the chosen members."""
         used, counts = (values.tolist() for values in chosen.unique(return_counts=True))
         parts = [
-            joined(self.members[index].blocks(x, count), len(x), dim=1)
-            for index, count in zip(used, counts, strict=True)
+            draw(self.members[index], count) for index, count in zip(used, counts, strict=True)
         ]
         return torch.cat(parts)[chosen.argsort(stable=True).argsort()]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_together": None}
+
+
+def _in_blocks(x: Tensor, member: Predictor, count: int) -> Tensor:
+    return joined(member.blocks(x, count), len(x), dim=1)
 
 
 def _members(given: Any, size: int | None) -> list[Predictor]:

@@ -14,7 +14,7 @@ from .gaussian import UNIT_DENSITY, Gaussian
 from .likelihood import LikelihoodMethod
 
 _CONTEXT_HEADS = 8
-_GUESSES = 32  # at missing outputs
+_GUESSES = 32  # at missing outputs, and at the mean
 
 
 class Flow(LikelihoodMethod):
@@ -64,7 +64,11 @@ class Flow(LikelihoodMethod):
                     f"are {scale.shape[1]}. Ask for more points, or build a new Flow and "
                     "normalise it before any call."
                 )
-            return self.observe_noisy(mean, _Residual(flow, scale, others[..., :features]), y)
+            residual = _Residual(flow, scale, others[..., :features])
+            if self.spread != 1:  # the flow has a mean of its own, which widening must not move
+                shift = ((1 - self.spread) * residual.mean()).to(mean)
+                mean = mean + self.outputs.scattered(shift, mean.shape[1:])
+            return self.observe_noisy(mean, residual, y)
 
     def prepare(self, inputs: Tensor) -> None:
         self.build_heads(inputs, 1 + max(self.rank, _CONTEXT_HEADS))
@@ -134,6 +138,16 @@ class _Residual:
         new = copy.copy(self)
         new.batch_shape = torch.Size(batch_shape)
         return new
+
+    def mean(self) -> Tensor:
+        """From fixed points of the base law, so that it is the same in every call."""
+        generator = torch.Generator().manual_seed(0)
+        base = torch.randn(_GUESSES // 2, 1, self.basis.shape[-1], generator=generator)
+        base = torch.cat([base, -base]).to(self.scale).expand(-1, len(self.scale), -1)
+        values = self.flow.transform.inv(base).mean(0)
+        if self.reduced:
+            values = _apply(self.q, _apply(self.root, values.double()))
+        return values * self.scale
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         values = self.flow.rsample((*sample_shape, *self.batch_shape[:-1]))

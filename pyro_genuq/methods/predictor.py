@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import pyro
 import torch
+from pyro import poutine
 from torch import Tensor
 
 from ..arrays import (
@@ -166,6 +168,12 @@ class Predictor(Resizable, ABC):
         for draws in self.blocks(x, num_samples):
             values = quantity_of(draws, quantity)
             yield Prediction.from_draws(values if values.is_floating_point() else values.to(draws))
+
+    def draw(self, x: Tensor, count: int, dim: int = -2) -> Tensor:
+        """``count`` runs of the guide and the model at once, in a plate at ``dim``."""
+        with pyro.plate("draws", count, dim=dim):
+            trace = poutine.trace(self.guide).get_trace(x)
+            return poutine.replay(self.model, trace=trace)(x).flatten(0, -dim - 2)
 
     @contextmanager
     def sampling(self, seed: int | None) -> Iterator[None]:

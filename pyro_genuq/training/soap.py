@@ -75,6 +75,7 @@ def _start(state: dict[str, Tensor], grad: Tensor, axes: list[int], decay: float
         rows = _rows(grad, axis)
         state[f"gram_{axis}"] = gram = (1 - decay) * rows @ rows.mT
         state[f"basis_{axis}"] = torch.linalg.eigh(gram.double())[1].flip(-1).to(gram)
+    _settle(state)
 
 
 def _refresh(state: dict[str, Tensor], axes: list[int]) -> None:
@@ -88,5 +89,11 @@ def _refresh(state: dict[str, Tensor], axes: list[int]) -> None:
         state["square"] = state["square"].take_along_dim(along, axis)
         ordered = product.take_along_dim(order[:, None], 2)
         precise = ordered.to(torch.promote_types(ordered.dtype, torch.float32))
-        state[f"basis_{axis}"] = torch.linalg.qr(precise)[0].to(basis).contiguous()
+        state[f"basis_{axis}"] = torch.linalg.qr(precise)[0].to(basis)
     state["mean"] = _turned(mean, state)
+    _settle(state)
+
+
+def _settle(state: dict[str, Tensor]) -> None:
+    """Lay tensors out as a checkpoint gives them back, since layout changes how products round."""
+    state.update({name: values.contiguous() for name, values in state.items()})
