@@ -23,12 +23,13 @@ from .methods import (
 )
 from .qep import QEP
 from .solvers import PINN, BayesianPINN
-from .training import DivergenceWarning, History, UnresolvedWarning, fit
+from .training import CalibrationWarning, DivergenceWarning, History, UnresolvedWarning, fit
 
 __all__ = [
     "PINN",
     "QEP",
     "BayesianPINN",
+    "CalibrationWarning",
     "Climatology",
     "Conformal",
     "Deterministic",

@@ -81,6 +81,21 @@ def as_pairs(x: Array, y: Array, prefix: str = "") -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
+def exact_dtype(values: Tensor) -> torch.dtype:
+    """A floating type that holds these values. Whole numbers, such as times, can need float64."""
+    if values.is_floating_point():
+        return torch.promote_types(values.dtype, torch.float32)
+    return torch.float64 if values.element_size() > 2 else torch.float32
+
+
+def labelled(y: Tensor) -> Tensor:
+    """The rows that have at least one target."""
+    rows = (~y.isnan()).reshape(len(y), -1).any(1).nonzero()[:, 0].cpu()
+    if not len(rows):
+        raise ValueError("y is missing in every example. Check that it holds the right array.")
+    return rows
+
+
 def example_hashes(x: Tensor, y: Tensor) -> Tensor:
     """An integer for each example, the same whatever its batch, precision or device."""
     bits = torch.cat([v.detach().reshape(len(v), -1).float().cpu() for v in (x, y)], 1)
@@ -103,7 +118,13 @@ def joined(blocks: Iterable[Tensor], length: int, dim: int) -> Tensor:
     first = next(remaining)
     if first.shape[dim] == length:
         return first.contiguous()
-    whole = first.new_empty(*first.shape[:dim], length, *first.shape[dim + 1 :])
+    shape = (*first.shape[:dim], length, *first.shape[dim + 1 :])
+    try:
+        whole = first.new_empty(shape)
+    except RuntimeError as error:
+        raise ValueError(
+            f"A result of shape {shape} does not fit in memory. Ask for fewer draws or examples."
+        ) from error
     done = 0
     for block in chain([first], remaining):
         whole.narrow(dim, done, block.shape[dim]).copy_(block)

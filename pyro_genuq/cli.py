@@ -88,24 +88,19 @@ def fit(
         resume: Go on from the checkpoint of the same command.
     """
     checkpoint = out.with_name(out.name + ".checkpoint")
-    _check_free(out, training.overwrite)
+    _check_free(out, training.overwrite, files)
     if checkpoint.exists() and not (resume or training.overwrite):
         raise FileExistsError(f"{checkpoint} is an unfinished fit. Add --resume or --overwrite.")
-    _check_free(checkpoint, overwrite=True)
+    _check_free(checkpoint, True, files)
     variables, x, y, split = training.read(files)
+    options = training.options()
     if not resume:
         checkpoint.unlink(missing_ok=True)
     model = gq.auto_fit(
-        x,
-        y,
-        method=_kind(method),
-        ridge=ridge,
-        split=split,
-        checkpoint=checkpoint,
-        **training.options(),
+        x, y, method=_kind(method), ridge=ridge, split=split, checkpoint=checkpoint, **options
     )
     model.notes["variables"] = asdict(variables)
-    _check_free(out, training.overwrite)
+    _check_free(out, training.overwrite, files)
     gq.save(model, out)
     checkpoint.unlink(missing_ok=True)
     print(*model.notes["choice"], f"Saved {out}.", sep="\n")
@@ -141,7 +136,7 @@ def sample(
     from .io.variables import Variables
 
     check_draws_path(out)
-    _check_free(out, overwrite)
+    _check_free(out, overwrite, (model, *files))
     method = gq.load(model).to(_device(device))
     variables = Variables(**method.notes.get("variables", {"inputs": ()}))
     x = variables.new_inputs(files, inputs or (), _axis(example_axis))
@@ -174,7 +169,7 @@ def compare(
 
     table_path, page_path = out / "scores.csv", out / "report.html"
     for path in (table_path, page_path):
-        _check_free(path, training.overwrite)
+        _check_free(path, training.overwrite, (*files, *(test or ())))
     variables, x, y, split = training.read(files)
     if test:
         train, held, how = (x, y), variables.pairs(test, _axis(training.example_axis)), "as given"
@@ -234,9 +229,11 @@ def _say(message: str) -> None:
     print(" ".join(message.split()), file=sys.stderr)
 
 
-def _check_free(path: Path, overwrite: bool) -> None:
+def _check_free(path: Path, overwrite: bool, sources: tuple[Path, ...]) -> None:
     from .writing import check_writable
 
+    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+        raise ValueError(f"{path} is one of the files to read. Choose another name to write to.")
     try:
         check_writable(path, overwrite)
     except FileExistsError:

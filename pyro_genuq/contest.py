@@ -4,17 +4,17 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from .arrays import labelled
 from .auto import auto_fit
 from .diagnostics.comparison import compare
 from .diagnostics.report import html_report
 from .methods import Climatology, Method, Predictor, Ridge
 from .seeding import seeded
 from .training import fit
-from .training.splits import Split
+from .training.splits import Split, group_numbers
 
 Pairs = tuple[Tensor, Tensor]
 _LEVEL, _DRAWS = 0.9, 256
@@ -30,12 +30,15 @@ def set_aside(
     """
     if not 0 < share < 1:
         raise ValueError(f"The share of test examples must lie between 0 and 1, not {share}.")
+    rows = labelled(y)
+    split = split if isinstance(split, str) else group_numbers(split, len(y))[rows]
+    x, y = x[rows], y[rows]
     with seeded(seed, torch.device("cpu")):
         order = Split.of(split, len(x), x[:4096], y[:4096])
         if order.kind == "blocks":
             order = Split.of("last", len(x), x[:4096], y[:4096])
     train, test = (rows.sort().values for rows in order.folds(share, 1)[0])
-    remaining = split if isinstance(split, str) else np.asarray(split)[train]
+    remaining = split if isinstance(split, str) else split[train]
     return (x[train], y[train]), (x[test], y[test]), remaining, order.describe()
 
 
@@ -62,6 +65,7 @@ def contest(
                 f"A test example of {name} has shape {tuple(values.shape[1:])}, and a training "
                 f"example {tuple(trained.shape[1:])}. Give both on one grid."
             )
+    rows = labelled(y)
     for name, baseline in (("climatology", Climatology()), ("ridge", Ridge())):
         methods[name], seconds[name] = (
             baseline,
@@ -76,7 +80,6 @@ def contest(
         lines.append(f"{name}: {methods[name].notes['choice'][-1]}")
     table = compare(methods, x, y, num_samples=_DRAWS, level=_LEVEL, seed=seed)
     table["fit_seconds"] = [seconds[name] for name in table.index]
-    rows = (~y.isnan()).reshape(len(y), -1).any(1).nonzero()[:, 0]
     rows = rows[:: 1 + len(rows) * _DRAWS * y[0].numel() // _PLOTTED]
     count = max(32, min(_DRAWS, _PLOTTED // y[0].numel()))
     draws = {name: method.sample(x[rows], count, seed=seed) for name, method in methods.items()}

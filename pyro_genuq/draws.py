@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .arrays import Array, as_tensor, check_finite
+from .arrays import Array, as_tensor, check_finite, exact_dtype
 
 
 def check_count(draws: Tensor, name: str) -> None:
@@ -43,8 +43,7 @@ def checked_draws(
 
 def with_gaps(target: Tensor, mask: Array) -> Tensor:
     """``target`` with NaN where the mask is false."""
-    values = target if target.is_floating_point() else target.float()
-    return values.where(_checked_mask(mask, target), torch.nan)
+    return target.to(exact_dtype(target)).where(_checked_mask(mask, target), torch.nan)
 
 
 def _checked_mask(mask: Array, target: Tensor) -> Tensor:

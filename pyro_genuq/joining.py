@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from .arrays import Array, as_examples
+from .arrays import Array, as_examples, exact_dtype
 from .nets.grids import SHORTEST_GRID
 
 
@@ -33,9 +33,7 @@ def join(*arrays: Array, grid: Sequence[int] | None = None) -> Tensor:
         )
     if len(tensors) == 1:
         return tensors[0]
-    # Whole numbers, such as times, can have more digits than float32 keeps.
-    kinds = (torch.float64 if t.dtype in (torch.int32, torch.int64) else t.dtype for t in tensors)
-    dtype = reduce(torch.promote_types, kinds, torch.float32)
+    dtype = reduce(torch.promote_types, map(exact_dtype, tensors))
     tensors = [tensor.to(dtype) for tensor in tensors]
     fields = [tuple(t.shape[1:]) for t in tensors if t[0].numel() >= SHORTEST_GRID]
     smallest = min(fields, key=len, default=())

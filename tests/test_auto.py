@@ -19,7 +19,7 @@ from pyro_genuq.auto.mixing import mixture
 )
 def test_every_candidate_fits_the_shapes_and_survives_a_file(inputs, outputs, on_a_grid, tmp_path):
     x, y = torch.randn(4, *inputs), torch.randn(4, *outputs)
-    found = candidates(inputs, outputs, 1000)
+    found = candidates(torch.randn(100, *inputs), torch.randn(100, *outputs))
     assert any(candidate.name == "ConvNet" for candidate in found) == on_a_grid
     for candidate in found:
         method = candidate.build(gq.GenUQ, light=True)
@@ -28,6 +28,22 @@ def test_every_candidate_fits_the_shapes_and_survives_a_file(inputs, outputs, on
         gq.save(method, tmp_path / "model")
         assert draws.shape == (2, *y.shape)
         assert torch.equal(gq.load(tmp_path / "model").sample(x, 2, seed=0), draws)
+
+
+def test_a_table_in_mixed_units_is_no_grid():
+    x = torch.randn(100, 8)
+    for unit in (1e5, 1e-5):
+        y = x.index_copy(1, torch.tensor([3]), unit * x[:, :1])
+        assert {candidate.family for candidate in candidates(x, y)} == {"dense"}
+
+
+def test_a_corrected_forecast_follows_a_level_that_it_never_saw():
+    x = 280 + 3 * torch.randn(40, 1, 1) + torch.randn(40, 12, 2) * torch.tensor([1, 4])
+    y = x.mean(2) + torch.randn(12) + 0.3 * torch.randn(40, 12)
+    method = next(c for c in candidates(x, y) if c.name == "SiteNet").build(gq.GenUQ, light=True)
+    gq.fit(method, x, y, epochs=5, seed=0)
+    shift = method.sample(x + 50, 9, seed=0) - method.sample(x, 9, seed=0)
+    torch.testing.assert_close(shift, torch.full_like(shift, 50), atol=0.01, rtol=0)
 
 
 def test_the_mixture_recovers_the_true_shares():

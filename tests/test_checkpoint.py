@@ -62,8 +62,8 @@ def test_a_resumed_fit_ends_with_the_same_weights(build, options, interrupt, tmp
         return method, gq.fit(method, x, y, checkpoint=tmp_path / name, **options)
 
     (whole, history), _ = until_done(lambda: job("whole"))
-    steps = len(history.train) * (3 if "epochs" in options else 21)
-    interrupt(steps // 4, steps // 2, steps - 1, steps + 1)
+    steps = len(history.train) * (3 if "epochs" in options else 20)
+    interrupt(steps // 4, steps // 2, steps - 1)
     (resumed, again), breaks = until_done(lambda: job("broken"))
     assert breaks >= 3 and (again.train, again.spread) == (history.train, history.spread)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)

@@ -21,7 +21,7 @@ def files(tmp_path, monkeypatch):
     a, b, noise = np.random.default_rng(0).normal(size=(3, 120))
     table = pandas.DataFrame({"a": a, "b": 100 * b, "y": a - 2 * b + 0.1 * noise, "z": 1000 * a})
     table.assign(site=list("pqrstu") * 20).to_csv("train.csv", sep=";", decimal=",", index=False)
-    np.savez("train.npz", u=np.stack([a, b], 1), v=a * b, w=np.stack([a, b]))
+    np.savez("train.npz", u=np.stack([a, b], 1), v=a * b, w=np.stack([a, b]), one=a**0)
     return table
 
 
@@ -77,6 +77,8 @@ def test_compare_ranks_the_baselines_too(tmp_path):
         ("sample train.npz train.npz --out d.npz", "not a safetensors file"),
         ("sample model train.npz --inputs u --out d.npz", "takes (examples, 3)"),
         ("sample model train.npz --inputs u --out d.txt", ".npz or .nc"),
+        ("fit train.npz --inputs u --outputs v --out train.npz --overwrite", "files to read"),
+        ("fit train.npz --inputs u --outputs one --out m", "same in every example"),
         ("inspect nothing.npz", "no file"),
     ],
 )

@@ -43,9 +43,20 @@ def test_a_point_that_is_mostly_missing_has_no_finite_interval():
     assert (upper - lower).isfinite().tolist() == [[False, True, True, True]]
 
 
-def test_what_would_void_the_guarantee_is_refused():
+def test_a_band_rests_on_complete_examples():
+    method, (x, y) = gq.GenUQ(gq.nets.MLP(2, 4)), data(4000)
+    conformal = gq.Conformal(
+        method, x[:2000], y[:2000], mask=torch.rand(2000, 4) < 0.7, num_samples=16
+    )
+    lower, upper = conformal.band(x[2000:], 0.8)
+    assert ((lower <= y[2000:]) & (y[2000:] <= upper)).all(1).float().mean() > 0.76
+
+
+def test_what_would_void_the_guarantee_is_refused(tmp_path):
     method, (x, y) = gq.GenUQ(gq.nets.MLP(2, 4)), data(300)
     gq.fit(method, x[:100], y[:100], validation=(x[100:200], y[100:200]), epochs=1)
+    gq.save(gq.Ensemble([gq.GenUQ(gq.nets.MLP(2, 4)), method]), tmp_path / "model")
+    method = gq.load(tmp_path / "model")
     for rows in (slice(0, 100), slice(100, 200), slice(150, 300)):
         with pytest.raises(ValueError, match="were given to fit"):
             gq.Conformal(method, x[rows].double().numpy(), y[rows])

@@ -25,9 +25,9 @@ def test_missing_outputs_pull_on_nothing(kind, points):
     y = 5 + 2 * x + 0.3 * torch.randn(400, points)
     y[(x[:, 0] > 0) & (torch.rand(400) < 0.6), 0], y[:5] = torch.nan, torch.nan
     method = kind(gq.nets.MLP(1, points, (16,)))
-    assert not gq.fit(method, x, y, epochs=20, learning_rate=1e-2, seed=0).diverged
+    assert not gq.fit(method, x, y, epochs=30, learning_rate=2e-2, seed=0).diverged
     p = method.predict([[1.0]])
-    assert p.mean[0, 0].item() == pytest.approx(7, abs=0.35) and p.std[0, 0] < 0.6
+    assert p.mean[0, 0].item() == pytest.approx(7, abs=0.25) and p.std[0, 0] < 0.6
     assert np.isfinite(SVI(method.model, method.guide, Adam({}), method.loss).step(x, y))
 
 

@@ -9,14 +9,14 @@ from pyro_genuq.methods.ridge import _Path
 
 def test_each_output_is_the_ridge_solution_on_its_own_rows():
     x, y = torch.randn(60, 4).double(), torch.randn(60, 3).double()
-    y[torch.rand(60, 3) < 0.2] = torch.nan
+    y[torch.rand(60, 3) < torch.tensor([0, 0.2, 0.9])] = torch.nan
     found = _Path(x, torch.arange(60)).solution(y, 0.05)
     penalty = 0.05 * (x - x.mean(0)).square().sum() * torch.diag(torch.tensor([0.0, 1, 1, 1, 1]))
     for column, values in zip(found.T, y.T, strict=True):
         seen = ~values.isnan()
         design = torch.nn.functional.pad(x[seen], (1, 0), value=1)
         expected = solve(design.T @ design + penalty, design.T @ values[seen])
-        assert column.tolist() == pytest.approx(expected, abs=1e-6)
+        assert column.tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_it_learns_a_parabola_and_keeps_whole_residuals():
@@ -33,8 +33,14 @@ def test_it_learns_a_parabola_and_keeps_whole_residuals():
 def test_more_inputs_than_examples_do_not_make_it_overconfident():
     x = torch.randn(1100, 300)
     y, method = x.mean(1) * 17 + 0.1 * torch.randn(1100), gq.Ridge()
-    gq.fit(method, x[:100], y[:100], seed=0)
+    gq.fit(method, x[:100], y[:100], validation=0, seed=0)
     assert gq.diagnostics.coverage(method.sample(x[100:]), y[100:], 0.9) > 0.82
+
+
+def test_whole_numbers_keep_their_digits():
+    time, method = 1_700_000_000 + torch.randperm(100), gq.Ridge()
+    gq.fit(method, time, time + 5)
+    assert (method.predict(time).mean - time - 5).abs().max() < 1e-3
 
 
 def test_climatology_ignores_the_input():

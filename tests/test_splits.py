@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_genuq as gq
-from pyro_genuq.training.plan import Data
 from pyro_genuq.training.splits import Split
 
 
@@ -84,7 +83,32 @@ def test_a_group_is_never_on_both_sides(labels, members):
 def test_last_holds_out_the_end_and_ten_members_hold_out_each_row_twice():
     x = torch.randn(100, 2)
     assert sorted(Split.of("last", 100, x, x).folds(0.1, 1)[0][1].tolist()) == list(range(90, 100))
-    assert (Data(x, x, None, None, "random").plan(10).checks.holders.sum(0) == 2).all()
+    folds = Split.of("random", 100, x, x).folds(None, 10)
+    assert (torch.cat([held for _, held in folds]).bincount() == 2).all()
+
+
+def test_readings_that_share_a_days_inputs_are_split_in_blocks():
+    assert automatic(torch.randn(40, 3).repeat_interleave(8, 0), torch.randn(320)).kind == "blocks"
+
+
+def test_a_later_fit_holds_out_only_what_the_weights_have_not_seen():
+    method, x, y = gq.GenUQ(gq.nets.MLP(1, 1, (4,))), torch.randn(100, 1), torch.randn(100, 1)
+    gq.fit(method, x, y, epochs=1, seed=0)
+    ensemble = gq.Ensemble(method, 2)
+    gq.fit(ensemble, x.flip(0), y.flip(0), epochs=1, seed=1)
+    for member in ensemble.members:
+        assert set(member.spared_examples.tolist()) == set(method.spared_examples.tolist())
+    gq.fit(method, x, y, validation=0, epochs=1)
+    with pytest.warns(gq.CalibrationWarning, match="earlier fit trained on all"):
+        assert not gq.fit(method, x, y, epochs=1).validation
+
+
+def test_rows_without_targets_are_not_held_out_and_few_rows_are_reported():
+    x, y = torch.randn(30, 1), torch.randn(30, 1)
+    y[15:] = torch.nan
+    with pytest.warns(gq.CalibrationWarning, match="rests on 5 held-out"):
+        history = gq.fit(gq.GenUQ(gq.nets.MLP(1, 1)), x, y, split="last", epochs=1)
+    assert history.validation[0] > 0
 
 
 def test_near_copies_need_groups_for_honest_intervals():

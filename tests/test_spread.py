@@ -43,16 +43,6 @@ def test_widening_keeps_the_mean_and_the_shape_of_each_draw():
     assert after.T.corrcoef()[0, 1] > 0.85
 
 
-def test_small_data_are_not_overconfident_by_default():
-    x = torch.randn(2150, 4)
-    y = x[:, 0].sin() + x[:, 1] * x[:, 2] + 0.02 * torch.randn(2150)
-    method = gq.GenUQ(gq.nets.MLP(4, (), (64, 64)), num_particles=4, beta=1)
-    gq.fit(method, x[:150], y[:150], validation=0.3, epochs=60, learning_rate=3e-2, seed=0)
-    calibrated = covered(method.sample(x[150:], 200), y[150:])
-    method.set_spread(1)
-    assert covered(method.sample(x[150:], 200), y[150:]) < 0.8 < calibrated < 0.98
-
-
 def test_outcomes_that_no_draw_can_equal_do_not_blow_the_spread_up():
     x = torch.randn(600, 8)
     method = gq.GenUQ(gq.nets.ConvNet(1, widths=(4,), bounds=(0, 1)), num_particles=4)

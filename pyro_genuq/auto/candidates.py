@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..methods import GenUQ, Method
+from ..methods.moments import Moments
 from ..nets import MLP, Channels, ConvNet, MORPhysics, SiteNet
-from ..nets.channels import Place
+from ..nets.channels import Place, channels_first
 from ..nets.grids import SHORTEST_GRID
 
 Shape = tuple[int, ...]
 _PLACES: tuple[Place, ...] = (None, "first", "last")
 _COLUMNS = 128  # the most that get pieces of their own
+_GLANCE = 2**22  # numbers that the kind of data is judged from
 _CONTEXT = 100  # examples, below which a summary of the whole input only identifies them
 _DENSE = 2**14  # the most inputs or outputs that a dense layer is tried on, if there is a choice
 
@@ -40,9 +42,9 @@ class Candidate:
         return method
 
 
-def candidates(inputs: Shape, outputs: Shape, count: int) -> list[Candidate]:
-    """Dense networks for any shapes, and more on a shared grid, for ``count`` examples."""
-    found = _on_a_grid(inputs, outputs, count)
+def candidates(x: Tensor, y: Tensor) -> list[Candidate]:
+    """Dense networks for any examples, and more where inputs and outputs share a grid."""
+    found, inputs, outputs = _on_a_grid(x, y), tuple(x.shape[1:]), tuple(y.shape[1:])
     columns, points = math.prod(inputs), math.prod(outputs)
     generated = ("layers.4",) if points <= 4 else ("layers.2.bias", "layers.4.bias")
 
@@ -59,7 +61,8 @@ def candidates(inputs: Shape, outputs: Shape, count: int) -> list[Candidate]:
     return found
 
 
-def _on_a_grid(inputs: Shape, outputs: Shape, count: int) -> list[Candidate]:
+def _on_a_grid(x: Tensor, y: Tensor) -> list[Candidate]:
+    inputs, outputs = tuple(x.shape[1:]), tuple(y.shape[1:])
     layouts = [
         (grid, (first, second), (before, after))
         for first, second in product(_PLACES, _PLACES)
@@ -69,21 +72,43 @@ def _on_a_grid(inputs: Shape, outputs: Shape, count: int) -> list[Candidate]:
     if not layouts:
         return []
     grid, places, channels = max(layouts, key=lambda layout: math.prod(layout[0]))
+    stride = 1 + (x.numel() + y.numel()) // _GLANCE
+    u, v = channels_first(x[::stride], places[0]), channels_first(y[::stride], places[1])
+    if not (_shares_units(u) and _shares_units(v)):
+        return []
+    # Inputs that already estimate the output are better corrected than replaced.
+    error = (v.double() - u.double().mean(1, keepdim=True)).square().nanmean()
+    corrects = channels[1] == 1 and bool(
+        error < 0.5 * (v - v.double().nanmean()).square().nanmean()
+    )
 
     def placed(kind: Any, first: Any, **settings: Any) -> Callable[[bool], nn.Module]:
         return lambda _: Channels(kind(first, *channels, **settings), *places)
 
     found = [
-        Candidate("linear SiteNet", "linear", placed(SiteNet, grid, width=0)),
+        Candidate("linear SiteNet", "linear", placed(SiteNet, grid, width=0, corrects=corrects)),
         Candidate("ConvNet", "operator", placed(ConvNet, len(grid)), 3e-3),
     ]
     if math.prod(grid) <= _DENSE:
-        found.append(Candidate("SiteNet", "sites", placed(SiteNet, grid, width=16, context=False)))
-    if math.prod(grid) <= _DENSE and count >= _CONTEXT:
+        found.append(
+            Candidate(
+                "SiteNet",
+                "sites",
+                placed(SiteNet, grid, width=16, context=False, corrects=corrects),
+            )
+        )
+    if math.prod(grid) <= _DENSE and len(x) >= _CONTEXT:
         found.append(Candidate("SiteNet with context", "sites", placed(SiteNet, grid)))
     if len(grid) < 3 and max(channels) <= 3:
         found.append(Candidate("MORPhysics", "operator", placed(MORPhysics, len(grid)), 3e-3))
     return found
+
+
+def _shares_units(fields: Tensor) -> bool:
+    """Whether the points of ``(examples, channels, *grid)`` are alike, as a table's need not be."""
+    moments, axes = Moments("fields", fields), set(range(1, fields.ndim - 1))
+    moments.add(fields)
+    return axes <= moments.grid_axes(axes)
 
 
 def _parted(shape: Shape, place: Place) -> tuple[Shape, int]:

@@ -11,9 +11,10 @@ from torch import Tensor
 from ..arrays import Array, check_whole
 from ..methods import Ensemble, GenUQ, Method, Predictor, Ridge
 from ..training.checkpoint import Checkpoint, Stage
+from ..training.data import Data
 from ..training.history import History
-from ..training.loop import train, training
-from ..training.plan import Data, Plan
+from ..training.loop import train, training, warn_if_unsure
+from ..training.plan import Plan
 from ..training.schedules import SCHEDULES
 from ..training.spread import Judge
 from .candidates import Candidate, candidates
@@ -25,7 +26,7 @@ _STEP_WORK = 6e5  # of a step on no data
 _TRIAL_WORK, _ENSEMBLE_WORK, _SINGLE_WORK = 1e9, 7e9, 16e9
 _TRIAL_STEPS, _ENSEMBLE_STEPS = 400, 800
 _ENSEMBLE_EPOCHS = 50  # with fewer, one network that is trained in full does better
-_SMALL = 5000  # examples
+_LEAST, _SMALL = 6, 5000  # examples
 _RIDGE_NUMBERS = 2**27
 
 
@@ -82,7 +83,7 @@ def auto_fit(
             data, method, epochs, file, device, None if progress is None else not progress
         )
         chosen = search.run(ensemble, ridge)
-        data.record(chosen)
+    data.tell_missing()
     return chosen
 
 
@@ -112,8 +113,14 @@ class _Search:
             )
         self.data, self.kind, self.most_epochs = data, kind, epochs
         self.checkpoint, self.device, self.hide_progress = checkpoint, device, hide_progress
-        (self.x, self.y), self.rows = data.whole()
-        self.batch = data.batch_size(len(self.rows))
+        (self.x, self.y), self.batch = data.whole(), data.batch_size()
+        self.rows = torch.arange(data.count)
+        if data.count < _LEAST:
+            raise ValueError(
+                f"Choosing a network takes {_LEAST} examples or more, not {data.count}."
+            )
+        if not (self.y.double() - self.y.double().nanmedian(0).values).nan_to_num().any():
+            raise ValueError("y is the same in every example, so there is nothing to learn.")
         self.steps = math.ceil(0.8 * len(self.rows) / self.batch)  # in an epoch, roughly
         self.seed = int(torch.randint(2**31, ()))
         self.scale: Tensor | None = None
@@ -129,11 +136,16 @@ class _Search:
         finalists[1:] = [
             trial for trial in finalists[1:] if size > 1 and self._is_enough(trial, size)
         ]
-        plan = self.data.plan(size, self.batch)
+        folds = self.data.folds(size)
+        plan = Plan.of(self.data, size, folds, self.batch)
+        warn_if_unsure(plan)
         entries = [
             self._fit("final", t.candidate, plan, self._epochs(t, size) if size > 1 else None)
             for t in finalists
         ]
+        for entry in entries:
+            for index, member in enumerate(entry.members):
+                self.data.record(member, folds[index][1] if folds else None)
         names = [self._name(entry) for entry in entries]
         groups: list[list[Any]] = [entry.members for entry in entries]
         errors = [entry.errors for entry in entries]
@@ -159,10 +171,8 @@ class _Search:
 
     def _trials(self) -> list[_Entry]:
         """The best network, and the best of another family if that comes near it."""
-        plan, trials = self.data.plan(1, self.batch), []
-        for candidate in candidates(
-            tuple(self.x.shape[1:]), tuple(self.y.shape[1:]), len(self.rows)
-        ):
+        plan, trials = Plan.of(self.data, 1, self.data.folds(1), self.batch), []
+        for candidate in candidates(self.x, self.y):
             trials.append(self._fit("trial", candidate, plan, None))
         scores = [mixture([trial.errors])[0][0] for trial in trials]
         self._note("Energy scores in short trials", [t.candidate.name for t in trials], scores)
@@ -218,6 +228,7 @@ class _Search:
             )
         if self.scale is None:  # one unit for all rivals
             self.scale = members[0].outputs.scale
+            self.scale = self.scale if self.scale.any() else torch.ones_like(self.scale)
         return _Entry(candidate, members, history, held_out_errors(members, self._judge(plan)))
 
     def _judge(self, plan: Plan) -> Judge:
@@ -227,7 +238,8 @@ class _Search:
     def _ridge(self, plan: Plan) -> tuple[Ridge, Tensor]:
         """The fitted ridge, and its errors on the plan's held-out examples."""
         assert plan.checks is not None
-        ridge, folds = Ridge().to(self.device), self.data.cross_validation(self.rows, len(self.x))
+        ridge, folds = Ridge().to(self.device), self.data.cross_validation(self.x, self.y)
+        self.data.record(ridge, None)
         with training(self.seed, self.device):
             residuals = ridge.solve(self.x, self.y, self.rows, folds)
             return ridge, ridge_errors(residuals, plan.checks.rows, self._judge(plan))

@@ -1,5 +1,6 @@
 """How far to trust draws. Everything is computed in torch, on the device of the draws."""
 
+from . import plots
 from .calibration import (
     coverage,
     curve_coverage,
@@ -16,6 +17,7 @@ __all__ = [
     "ess",
     "hdi",
     "interval_width",
+    "plots",
     "rank_histogram",
     "rhat",
     "rmse",

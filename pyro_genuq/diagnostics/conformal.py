@@ -50,8 +50,11 @@ class Conformal:
         if not isinstance(method, Predictor):
             raise TypeError(f"Conformal takes a trained method, not a {type(method).__name__}.")
         x, y = as_pairs(x, y)
+        hashes = example_hashes(x, y)
+        for part in method.modules():
+            if isinstance(part, Predictor):
+                _check_unseen(part.known_examples.cpu(), hashes)
         y = y if mask is None else with_gaps(y, mask)
-        _check_unseen(method, example_hashes(x, y))
         self.method, self.num_samples, self.seed = method, num_samples, seed
         mean, scale = self._centre_and_scale(x, seed)
         method.check_target(mean.shape, y)
@@ -64,9 +67,16 @@ class Conformal:
         """
         return self._around(x, _bound(self.scores, level))
 
-    def band(self, x: Array, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Lower and upper ends that hold the whole output at once with probability ``level``."""
+    def band(self, x: Array, level: float = 0.95, *, gaps: bool = False) -> tuple[Tensor, Tensor]:
+        """Lower and upper ends that hold the whole output at once with probability ``level``.
+
+        Only complete calibration examples can vouch for that. With ``gaps``, all serve, and the
+        band holds the points that are observed, where outputs have gaps as those examples do.
+        """
         scores = self.scores.reshape(len(self.scores), -1)
+        if not gaps:
+            complete = "complete " * bool(scores.isnan().any())
+            return self._around(x, _bound(scores.amax(1), level, complete))
         worst = scores.nan_to_num(-1).amax(1)
         return self._around(x, _bound(worst.where(worst >= 0, math.nan), level))
 
@@ -84,7 +94,7 @@ class Conformal:
         return p.mean, p.std.double() + _FLOOR * unit.where(unit > 0, 1)
 
 
-def _bound(scores: Tensor, level: float) -> Tensor:
+def _bound(scores: Tensor, level: float, kind: str = "") -> Tensor:
     """The score of rank ``ceil(level * (n + 1))`` along the first axis. NaN does not count."""
     check_level(level)
     counts = (~scores.isnan()).sum(0)
@@ -92,16 +102,16 @@ def _bound(scores: Tensor, level: float) -> Tensor:
     if (ranks > counts).all():
         raise ValueError(
             f"A guarantee at level {level} needs at least {math.ceil(level / (1 - level) - 1e-9)} "
-            f"calibration examples, and there are {int(counts.max())}. Give more, or lower level."
+            f"{kind}calibration examples, and there are {int(counts.max())}. Give more, or a lower "
+            f"level{', or gaps=True' if kind else ''}."
         )
     ordered = scores.sort(0).values  # NaN sorts last
     bound = ordered.gather(0, (ranks - 1).clamp_max(len(scores) - 1)[None])[0]
     return bound.where(ranks <= counts, math.inf)
 
 
-def _check_unseen(method: Predictor, hashes: Tensor) -> None:
+def _check_unseen(known: Tensor, hashes: Tensor) -> None:
     """Refuse examples that ``fit`` was given, beyond what repeats in the data account for."""
-    known = method.known_examples
     seen = float(torch.isin(hashes, known).double().mean())
     counts = known.unique(return_counts=True)[1]
     repeats = float(counts[counts > 1].sum()) / max(1, len(known))

@@ -95,6 +95,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     if header["format_version"] == 1 and "problem" not in header:
         header["notes"] = {}
         state |= {"spread": torch.tensor(1.0), "filler": torch.empty(0)}
+        state |= {f"{kind}_examples": torch.empty(0).long() for kind in ("known", "spared")}
     return header, state
 
 

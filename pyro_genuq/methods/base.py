@@ -15,7 +15,7 @@ from ..arrays import as_examples, check_finite, joined
 from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
 from ..infer.probing import activations, evaluating, output_shape, take, widest_layer
-from ..nets import MLP, ConvNet, PODDeepONet
+from ..nets import MLP, Channels, ConvNet, PODDeepONet, SiteNet
 from ..nets.mesh_net import MeshNet
 from ..seeding import forked_rng
 from .moments import Moments
@@ -112,6 +112,9 @@ class Method(Predictor):
             stride = 1 + outputs.count // 8192
             net.place_bins(torch.cat([self.encode(u[::stride]) for u, _ in batches]))
         units = output_units(net, self.encode(x[:4]), outputs, mean, std)
+        inner = net.net if isinstance(net, Channels) else net
+        if isinstance(inner, SiteNet):
+            inner.take_units(scale, units[1])
         self.outputs.assign(*units, outputs.dtype, like)
         self.num_examples.fill_(outputs.count)
 
@@ -188,7 +191,8 @@ class Method(Predictor):
     def filled(self, x: Tensor) -> Tensor:
         """Inputs with each NaN replaced by its point's training mean, or on another grid by its
         channel's."""
-        if not (x.is_floating_point() and self.filler.numel()):
+        masks = getattr(self.net, "takes_missing", False)
+        if masks or not (x.is_floating_point() and self.filler.numel()):
             return x
         if x.shape[1:] == self.filler.shape:
             return x.where(~x.isnan(), self.filler)

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 import torch
 from torch import Tensor
 
-from ..arrays import MissingValueWarning
+from ..arrays import MissingValueWarning, exact_dtype
 from ..nets.grids import SHORTEST_GRID
 
 _FEWEST = 5  # values that give a point with gaps a scale of its own
@@ -18,7 +18,7 @@ class Moments:
 
     def __init__(self, name: str, first: Tensor) -> None:
         self.name, self.count = name, 0
-        self.dtype = first.dtype if first.is_floating_point() else torch.float32
+        self.dtype = exact_dtype(first)
         # Sums about a data point, taken from the first batch that has one, keep their digits.
         self.origin = torch.zeros_like(first[0], dtype=torch.float64)
         self.seen, self.total, self.squares = (torch.zeros_like(self.origin) for _ in range(3))
@@ -109,7 +109,8 @@ class Moments:
         if std.max() <= 3 * std.min() and mean.max() - mean.min() <= 2 * std.min():
             return True
         inner = std[1:-1].where(std[1:-1] > 0, std.max())  # a boundary may be all but fixed
-        if free and max(std.max(), mean.max() - mean.min()) <= 30 * inner.min():
+        low = inner.kthvalue(1 + len(inner) // 20).values  # a few points may have few data
+        if free and max(std.max(), mean.max() - mean.min()) <= 30 * low:
             return True
         products = self.neighbours[axis] / self.pairs[axis].clamp_min(1)
         covariance = profile(products - _lagged(shift, axis))

@@ -34,6 +34,8 @@ class Predictor(Resizable, ABC):
 
     kinds: ClassVar[dict[str, Any]] = {}  # by class name, for model files
     weight_law: ClassVar[str] = "point estimate, not a Bayesian posterior"
+    known_examples: Tensor
+    spared_examples: Tensor
     loss: Any  # a Pyro ELBO that also binds into a module
 
     def __init_subclass__(cls) -> None:
@@ -42,8 +44,9 @@ class Predictor(Resizable, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.notes: dict[str, Any] = {}  # JSON values that a model file keeps
-        # A hash of each example that fit has been given, so that conformal bands can refuse them.
-        self.known_examples = torch.empty(0, dtype=torch.int64)
+        # Hashes of the examples that fit was given, and of those among them that it held out.
+        for name in ("known_examples", "spared_examples"):
+            self.register_buffer(name, torch.empty(0, dtype=torch.int64))
 
     @abstractmethod
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:

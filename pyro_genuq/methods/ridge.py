@@ -7,6 +7,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..infer import EnergyScore
 from .base import data_plate
@@ -16,9 +17,10 @@ from .predictor import Predictor
 
 _PENALTIES = torch.logspace(2, -8, 21).tolist()  # shares of the features' total sum of squares
 _RANK = 1024  # principal components that are kept
+_ROUNDS = 50  # of conjugate gradients, where targets are missing
 _JUDGES = 256  # outputs that the penalty is chosen on
 _BLOCK = 2**23  # numbers in a block of draws, and in the stored residuals
-Fold = tuple[Tensor, Tensor]  # the rows to train on and the rows to predict
+Fold = tuple[Tensor, Tensor]  # the rows to train on and the rows to hold out
 
 
 class Ridge(Predictor):
@@ -118,6 +120,11 @@ class Ridge(Predictor):
     def _mean(self, x: Tensor) -> Tensor:
         if not len(self.residuals):
             raise ValueError(f"This {type(self).__name__} is not fitted. Call gq.fit first.")
+        if x.shape[1:] != self.inputs.loc.shape:
+            raise ValueError(
+                f"An example of x has shape {tuple(x.shape[1:])}, but the method was fitted on "
+                f"{tuple(self.inputs.loc.shape)}. Put examples first, even just one."
+            )
         features = self._features(x, len(self.basis) // self.inputs.loc.numel())
         scores = (features.to(self.basis) @ self.basis).to(self.coefficients)
         return _predicted(scores, self.coefficients).reshape(len(x), *self.residuals.shape[1:])
@@ -135,29 +142,46 @@ class _Path:
     def __init__(self, scores: Tensor, rows: Tensor) -> None:
         self.scores, self.rows, self.centre = scores, rows, scores[rows].mean(0)
         centred = scores[rows] - self.centre
-        self.values, self.vectors = torch.linalg.eigh(centred.T @ centred)
-        self.turned = centred @ self.vectors
+        values, self.vectors = torch.linalg.eigh(centred.T @ centred)
+        # The design's columns are orthogonal, with the intercept's first.
+        self.design = functional.pad(centred @ self.vectors, (1, 0), value=1)
+        self.squares = functional.pad(values.clamp_min(0), (1, 0), value=len(rows))[:, None]
 
-    def solution(self, targets: Tensor, penalty: float, rounds: int = 30) -> Tensor:
-        """The intercept above the slopes. Missing targets are refilled from the fit in rounds."""
-        shrink = 1 / (self.values + penalty * self.values.sum() + 1e-30)[:, None]
-        parts = []
-        for block in targets.split(max(1, _BLOCK // len(targets)), dim=1):
-            given = block[self.rows].double()
-            missing, fitted = given.isnan(), given.nanmean(0).nan_to_num()
-            for _ in range(rounds if missing.any() else 1):
-                filled = fitted.where(missing, given)
-                weights = shrink * (self.turned.T @ filled)
-                fitted = filled.mean(0) + self.turned @ weights
-            slopes = self.vectors @ weights
-            parts.append(torch.cat([(filled.mean(0) - self.centre @ slopes)[None], slopes]))
-        return torch.cat(parts, 1).to(targets)
+    def solution(self, targets: Tensor, penalty: float, tolerance: float = 1e-7) -> Tensor:
+        """The intercept above the slopes, for each column of targets on the rows that it has."""
+        ridge = torch.full_like(self.squares, penalty * float(self.squares[1:].sum()) + 1e-30)
+        ridge[0] = 1e-30
+        blocks = targets.split(max(1, _BLOCK // len(targets)), dim=1)
+        weights = torch.cat(
+            [self._solved(b[self.rows].double(), ridge, tolerance) for b in blocks], 1
+        )
+        slopes = self.vectors @ weights[1:]
+        return torch.cat([weights[:1] - self.centre @ slopes, slopes]).to(targets)
 
     def errors(self, targets: Tensor, held: Tensor) -> Tensor:
         """The squared error on the held rows, for each penalty."""
-        solutions = (self.solution(targets, penalty, rounds=6) for penalty in _PENALTIES)
+        solutions = (self.solution(targets, penalty, 1e-2) for penalty in _PENALTIES)
         gaps = (_predicted(self.scores[held], each) - targets[held] for each in solutions)
         return torch.stack([gap.square().nansum() for gap in gaps])
+
+    def _solved(self, targets: Tensor, ridge: Tensor, tolerance: float) -> Tensor:
+        """Conjugate gradients on each column, preconditioned by the solution without gaps."""
+        seen, residual = ~targets.isnan(), self.design.T @ targets.nan_to_num()
+        direction = residual / (self.squares + ridge)
+        if seen.all():
+            return direction
+        weights, size = torch.zeros_like(residual), (residual * direction).sum(0)
+        enough = tolerance**2 * size
+        for _ in range(_ROUNDS):
+            image = self.design.T @ (self.design @ direction * seen) + ridge * direction
+            step = (size / (direction * image).sum(0)).where(size > enough, 0)
+            weights, residual = weights + step * direction, residual - step * image
+            turned = residual / (self.squares + ridge)
+            size, before = (residual * turned).sum(0), size
+            if (size <= enough).all():
+                break
+            direction = turned + (size / before).where(before > 0, 0) * direction
+        return weights
 
 
 def _predicted(scores: Tensor, coefficients: Tensor) -> Tensor:

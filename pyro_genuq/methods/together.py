@@ -55,6 +55,8 @@ class Together:
     def _agrees(self, batch: Batch) -> bool:
         """Whether the stacked pass reproduces each member's own, under the same noise."""
         device, own = self.members[0].device, []
+        if len({(type(m), str(m.settings()), str(m.net)) for m in self.members}) > 1:
+            return False
         for loss in self.losses:
             with seeded(0, device):
                 own.append(loss(*batch))

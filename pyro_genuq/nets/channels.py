@@ -29,12 +29,12 @@ class Channels(nn.Module):
                 f"side, not {type(net).__name__}, {inputs!r} and {outputs!r}."
             )
         self.net, self.inputs, self.outputs = net, inputs, outputs
+        self.takes_missing = getattr(net, "takes_missing", False)
         self.genuq_weights = [f"net.{name}" for name in getattr(net, "genuq_weights", ())] or None
 
     def forward(self, u: Tensor) -> Tensor:
         """Move the channels to the front, run the network, and move its channels back."""
-        u = u[:, None] if self.inputs is None else u.movedim(-1, 1) if self.inputs == "last" else u
-        v = self.net(u)
+        v = self.net(channels_first(u, self.inputs))
         if self.outputs is None:
             return v.squeeze(1)
         return v.movedim(1, -1) if self.outputs == "last" else v
@@ -48,3 +48,8 @@ class Channels(nn.Module):
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, for model files."""
         return {"net": self.net, "inputs": self.inputs, "outputs": self.outputs}
+
+
+def channels_first(u: Tensor, place: Place) -> Tensor:
+    """``(examples, channels, *grid)``, from examples with their channels in that place."""
+    return u[:, None] if place is None else u.movedim(-1, 1) if place == "last" else u

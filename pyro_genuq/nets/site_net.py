@@ -21,17 +21,27 @@ class SiteNet(nn.Module):
     learned offset and a learned code, which start at zero, so a site with few data falls back on
     the shared map. It suits correcting forecasts from little data.
 
+    A channel's level is its mean over the sites. A missing input (NaN) is left out of the level,
+    and then takes it.
+
     Args:
         sites: The shape of the sites.
         in_channels: Input channels.
         out_channels: Output channels.
         width: The hidden width. With 0, the map is linear.
         context: Whether each site also sees a summary of the whole input.
+        corrects: Whether the input channels are estimates of the output, in its units, such as
+            the members of a forecast. The network then adds to their mean a correction that reads
+            only departures from the levels. A drift in level, as from season to season, passes
+            straight through, where few examples would give it a wrong slope.
 
     Example:
         >>> SiteNet((969,), 8)(torch.zeros(5, 8, 969)).shape
         torch.Size([5, 1, 969])
     """
+
+    takes_missing = True
+    shares: Tensor
 
     def __init__(
         self,
@@ -41,6 +51,7 @@ class SiteNet(nn.Module):
         *,
         width: int = 32,
         context: bool = True,
+        corrects: bool = False,
     ) -> None:
         super().__init__()
         self.sites, self.grid_dims = tuple(map(int, sites)), len(sites)
@@ -48,6 +59,8 @@ class SiteNet(nn.Module):
         self.width, self.context = width, context and width > 0
         check_whole(width, "width", least=0)
         count = math.prod(self.sites)
+        self.corrects = corrects
+        self.register_buffer("shares", torch.full((in_channels, 1), corrects / in_channels))
         self.offsets = nn.Parameter(torch.zeros(count * out_channels))
         if width:
             self.codes = nn.Parameter(torch.zeros(count, width))
@@ -73,18 +86,28 @@ class SiteNet(nn.Module):
                 f"This SiteNet has sites of shape {self.sites}, not {tuple(fields.shape[2:])}. "
                 "Give the sites that it was built for, with NaN where one has no data."
             )
-        features = fields.flatten(2).mT
+        values = fields.flatten(2).mT
+        seen = ~values.isnan()
+        level = values.where(seen, 0).sum(1, keepdim=True) / seen.sum(1, keepdim=True).clamp_min(1)
+        values = values.where(seen, level)
+        features = values - level if self.corrects else values
         if self.width:
             hidden = functional.gelu(self.first(features) + self.codes)
             later = self.second(hidden)
             if self.context:
                 later = later + self.mix(self.summary(hidden).flatten(1))[:, None]
             features = torch.cat([features, functional.gelu(later)], 2)
-        v = self.head(features).mT.reshape(len(u), self.out_channels, *self.sites)
+        v = self.head(features) + values @ self.shares if self.corrects else self.head(features)
+        v = v.mT.reshape(len(u), self.out_channels, *self.sites)
         v = v + self.offsets.reshape(self.out_channels, *self.sites)
         return v.squeeze(1) if u.ndim < fields.ndim else v
 
+    def take_units(self, inputs: Tensor, outputs: Tensor) -> None:
+        """Keep the channels' mean in the outputs' units, given both scales. Methods call it."""
+        if self.corrects and outputs.mean() > 0:
+            self.shares.copy_(inputs.reshape(-1, 1) / outputs.mean() / self.in_channels)
+
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, for model files."""
-        names = ("sites", "in_channels", "out_channels", "width", "context")
+        names = ("sites", "in_channels", "out_channels", "width", "context", "corrects")
         return {name: getattr(self, name) for name in names}

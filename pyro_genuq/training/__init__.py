@@ -1,6 +1,6 @@
 """Training with no tuning."""
 
-from .history import DivergenceWarning, History, UnresolvedWarning
+from .history import CalibrationWarning, DivergenceWarning, History, UnresolvedWarning
 from .loop import fit
 
-__all__ = ["DivergenceWarning", "History", "UnresolvedWarning", "fit"]
+__all__ = ["CalibrationWarning", "DivergenceWarning", "History", "UnresolvedWarning", "fit"]

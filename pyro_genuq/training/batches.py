@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..arrays import as_pairs
 
@@ -57,7 +58,9 @@ class LoaderExamples:
                 "Examples cannot be held out of a DataLoader that does not batch by index. "
                 "Give validation data, or validation=0."
             )
-        indices = [int(index) for batch in self.loader.batch_sampler for index in batch]
+        batches: Any = self.loader.batch_sampler
+        plain = type(batches) is BatchSampler  # it may drop a few examples, others each time
+        indices = [int(i) for i in (batches.sampler if plain else chain.from_iterable(batches))]
         if not indices:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
         return torch.tensor(indices).unique()

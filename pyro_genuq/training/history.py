@@ -7,6 +7,10 @@ class DivergenceWarning(RuntimeWarning):
     """Training blew up, and the best weights before that were kept."""
 
 
+class CalibrationWarning(RuntimeWarning):
+    """Too few unseen examples were held out to vouch for a method's spread."""
+
+
 class UnresolvedWarning(RuntimeWarning):
     """A PDE solve did not converge, or does not meet its equation at fresh points."""
 

@@ -17,10 +17,12 @@ from ..nets.mesh_net import MeshNet
 from ..seeding import seeded
 from ..solvers import Solver
 from .checkpoint import Checkpoint, Stage
-from .history import DivergenceWarning, History
-from .plan import Data, Plan, Validation
+from .data import Data, Validation
+from .history import CalibrationWarning, DivergenceWarning, History
+from .plan import Plan
 from .schedules import SCHEDULES, Schedule
 from .solving import solve
+from .splits import FEW
 from .spread import calibrate as calibrate_spread
 from .trainer import Trainer
 
@@ -113,13 +115,19 @@ def fit(
             history = History()
             if trained := [member for member in members if isinstance(member, Method)]:
                 # On a mesh, a step's cost hardly grows with its batch.
-                plan = data.plan(len(trained), batch_size, isinstance(trained[0].net, MeshNet))
+                size = data.batch_size(batch_size, isinstance(trained[0].net, MeshNet))
+                folds = data.unseen_folds(trained)
+                plan = Plan.of(data, len(trained), folds or [], size)
                 options = epochs, learning_rate, stage, hide_progress
                 history = train(trained, plan, SCHEDULES[schedule], *options, calibrate=calibrate)
+                for index, member in enumerate(trained):
+                    data.record(member, folds[index][1] if folds else None)
+                if calibrate and (folds is None or plan.checks):
+                    warn_if_unsure(plan)
             if closed := [member for member in members if isinstance(member, Ridge)]:
                 solve_ridges(closed, data)
             history.split = data.describe()
-            data.record(method)
+            data.tell_missing()
     history.seconds = time.perf_counter() - start
     if history.diverged:
         warnings.warn(
@@ -163,10 +171,27 @@ def train(
 
 def solve_ridges(members: list[Ridge], data: Data) -> None:
     """One ridge cross-validates on all the data. Each of several has a fold of its own."""
-    (x, y), rows = data.whole()
+    x, y = data.whole()
     own = data.folds(len(members)) if len(members) > 1 else []
     for index, member in enumerate(members):
         if own:
             member.solve(x, y, own[index][0], [own[index]])
         else:
-            member.solve(x, y, rows, data.cross_validation(rows, len(x)))
+            member.solve(x, y, torch.arange(data.count), data.cross_validation(x, y))
+        data.record(member, None)
+
+
+def warn_if_unsure(plan: Plan) -> None:
+    """Say so if calibration had next to nothing to go by."""
+    if plan.checks is None:
+        cause = "An earlier fit trained on all these examples, so none could be held out"
+    elif len(plan.checks.x) < FEW:
+        cause = f"Calibration rests on {len(plan.checks.x)} held-out example(s)"
+    else:
+        return
+    warnings.warn(
+        f"{cause}, and intervals may be far too narrow. Give more examples or validation data, or "
+        "fit a new Ensemble, which holds out more.",
+        CalibrationWarning,
+        stacklevel=3,
+    )

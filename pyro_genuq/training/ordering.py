@@ -41,6 +41,10 @@ def drifts(x: Tensor, y: Tensor) -> bool:
 
     In a sorted table or a designed sweep, columns rise steadily or repeat their values instead.
     """
+    flat = x.detach().reshape(len(x), -1).cpu().double().nan_to_num()
+    changes = flat[1:][(flat.diff(dim=0) != 0).any(1)]
+    if 10 <= len(changes) < 0.7 * len(flat):  # runs of readings under one input, as on one day
+        return bool(_irregular(changes)[changes.std(0) > 0].double().mean() > 0.5)
     inputs, outputs = _wandering(x), _wandering(y)
     ordered_by_output = y[0].numel() == 1 and bool(_steady(y.reshape(-1, 1).double().cpu()))
     return not ordered_by_output and (inputs > 0.5 or (inputs > 0.25 and outputs > 0.5))
@@ -52,6 +56,10 @@ def _steady(columns: Tensor) -> Tensor:
     return rises.minimum(falls) <= 0.15 * (rises + falls)
 
 
+def _irregular(columns: Tensor) -> Tensor:
+    return ((columns.diff(dim=0) == 0).double().mean(0) <= 0.3) & ~_steady(columns)
+
+
 def _wandering(values: Tensor) -> float:
     """The share of the varying columns that follow their last value without repeating it."""
     columns = values.detach().reshape(len(values), -1)
@@ -59,7 +67,6 @@ def _wandering(values: Tensor) -> float:
     centred = columns - columns.nanmean(0)
     variance = centred.square().nanmean(0)
     correlation = (centred[1:] * centred[:-1]).nanmean(0) / variance
-    repeats = (columns.diff(dim=0) == 0).double().mean(0) > 0.3
     follows = correlation > max(0.3, 2 / len(columns) ** 0.5)
-    wanders = (follows & ~repeats & ~_steady(columns))[variance > 0]
+    wanders = (follows & _irregular(columns))[variance > 0]
     return float(wanders.double().mean()) if len(wanders) else 0.0

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..methods.ridge import Fold
 from .ordering import drifts, overlap
 
-Fold = tuple[Tensor, Tensor]  # the rows to train on and the rows to hold out
+FEW = 10  # held-out examples, below which calibration is a guess
 SPLITS = ("auto", "random", "blocks", "last")
 
 
@@ -27,7 +28,7 @@ class Split:
         """Arrange ``count`` examples, of which ``x`` and ``y`` are the first ones in order."""
         every = torch.arange(1, count + 1)
         if not isinstance(how, str):
-            group = _group_numbers(how, count)
+            group = group_numbers(how, count)
             group = torch.randperm(int(group.max()) + 1)[group]
             return cls("groups", group.argsort(stable=True), group.bincount().cumsum(0))
         if how not in SPLITS:
@@ -50,7 +51,8 @@ class Split:
         An example that two members have not seen shows how much of their error is their own.
         """
         if members == 1 or self.kind == "last":
-            return [self._fold(0, self._units(share or 0.15))] * members
+            usual = max(0.15, min(1 / 3, FEW / len(self.rows)))
+            return [self._fold(0, self._units(share or usual))] * members
         count = len(self.ends)
         parts = round(2 / share) if share else max(10, members)
         if count < parts:  # one unit is as much as a member can spare
@@ -71,9 +73,12 @@ class Split:
         return int((self.ends - share * len(self.rows)).abs().argmin()) + 1
 
     def _fold(self, start: int, stop: int) -> Fold:
+        starts = torch.cat([torch.zeros(1).long(), self.ends, len(self.rows) + self.ends])
+        return self.without(self.rows.repeat(2)[starts[start] : starts[stop]])
+
+    def without(self, held: Tensor) -> Fold:
+        """The fold that holds these rows out."""
         count = len(self.rows)
-        starts = torch.cat([torch.zeros(1).long(), self.ends, count + self.ends])
-        held = self.rows.repeat(2)[starts[start] : starts[stop]]
         marks = torch.zeros(count + 1).long().index_fill(0, held + 1, 1).cumsum(0)
         low, high = (self.rows - self.gap).clamp_min(0), (self.rows + self.gap + 1).clamp_max(count)
         train = self.rows[marks[high] == marks[low]]
@@ -85,7 +90,8 @@ class Split:
         return train, held
 
 
-def _group_numbers(labels: Any, count: int) -> Tensor:
+def group_numbers(labels: Any, count: int) -> Tensor:
+    """A number from zero for each example's label."""
     labels = labels.numpy(force=True) if isinstance(labels, Tensor) else np.asarray(labels)
     if labels.shape != (count,):
         raise ValueError(

@@ -93,7 +93,7 @@ def calibrate(members: Sequence[Method], checks: HeldOut, seed: int) -> float:
     ):
         return 1.0
     judge = Judge(checks, scale, seed)
-    if (~judge.y.isnan()).any(1).sum() < 3:
+    if (~judge.y.isnan()).any(1).sum() < 2:
         return 1.0
     factor = 1.0
     try:

@@ -75,7 +75,7 @@ class Trainer:
         """Go through the runs, from where a checkpoint left off if there is one."""
         self.stage, self.hide_bar = stage, hide_bar
         self.job = {
-            "methods": [[type(m).__name__, m.settings()] for m in self.members],
+            "methods": [[type(m).__name__, m.settings(), str(m.net)] for m in self.members],
             "shapes": [list(p.shape) for p in self.members[0].parameters()],
             "schedule": [epochs, rate, self.steps_per_epoch, self.schedule.adaptive],
             "data": self.plan.fingerprint,
