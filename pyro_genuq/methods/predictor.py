@@ -214,7 +214,7 @@ def _checked_request(x: Array, num_samples: int, least: int) -> Tensor:
     x = as_examples(x, "x", missing=True)
     if x.detach().sum().isnan() and x.isnan().any():
         warnings.warn(
-            f"x has {int(x.isnan().sum())} missing values, which are filled with training means. "
+            f"x has {int(x.isnan().sum())} missing values, which are filled with means. "
             "The draws do not widen for that, beyond what the training data taught.",
             MissingValueWarning,
             stacklevel=3,
