@@ -49,7 +49,8 @@ def ridge(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
 def engression(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
     """The peer, tuned: 3 layers, a rate of 1e-3, 300 epochs, and the last 15% for validation.
 
-    It takes no missing values, so those get their point's mean, or the mean of all.
+    It takes no missing values, so those get their point's mean, or the mean of all. The UCI
+    tables are sorted, which would spoil its validation, so their rows are shuffled.
     """
     from engression import engression as train
 
@@ -57,7 +58,8 @@ def engression(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
         filler = like.nanmean(0).nan_to_num(float(like.nanmean()))
         return values.where(~values.isnan(), filler).reshape(len(values), -1).float()
 
-    u, v, cut = table(x, x), table(y, y), round(0.85 * len(x))
+    rows = torch.randperm(len(x)) if y.ndim == 1 else torch.arange(len(x))
+    u, v, cut = table(x, x)[rows], table(y, y)[rows], round(0.85 * len(x))
     settings = {"num_layer": 3, "lr": 1e-3, "num_epochs": epochs or 300, "batch_size": 64}
     model = train(u[:cut], v[:cut], x_val=u[cut:], y_val=v[cut:], verbose=False, **settings)
 

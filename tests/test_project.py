@@ -13,6 +13,7 @@ import torch
 from matplotlib import pyplot
 
 from experiments import (
+    conformal,
     elu,
     operators,
     outliers,
@@ -105,6 +106,10 @@ def test_the_other_experiments_write_their_metrics(briefly, tmp_path, monkeypatc
     np.savez(tmp_path / "tiny.npz", u=torch.rand(30, 4, 3), v=torch.rand(30, 4))
     real_data.main([*briefly, "--data", str(tmp_path), "--sets", "tiny", "--fits", *real_data.FITS])
     assert all(0 < metrics()[f"tiny/{name}"]["crps"] < 1 for name in real_data.FITS)
+    np.savez(tmp_path / conformal.FILE, u=torch.rand(300, 2), v=torch.rand(300, 4))
+    monkeypatch.setattr(conformal, "SPLITS", 5)
+    conformal.main([*briefly, "--data", str(tmp_path)])
+    assert 0.8 < metrics()["band"]["coverage"] < 0.97
     monkeypatch.setattr(sensitivity, "WEIGHT_SHARES", (0.001,))
     monkeypatch.setattr(sensitivity, "DRAWS", 16)
     sensitivity.main(briefly)

@@ -88,10 +88,6 @@ def calibrate(members: Sequence[Method], checks: HeldOut, seed: int) -> float:
     scale = members[0].outputs.scale
     if not all(member.can_widen for member in members) or not scale.any():
         return 1.0
-    if scale.numel() > 1 and any(
-        a not in (1, b) for a, b in zip(scale.shape, checks.y.shape[1:], strict=True)
-    ):
-        return 1.0
     judge = Judge(checks, scale, seed)
     if (~judge.y.isnan()).any(1).sum() < 2:
         return 1.0
