@@ -17,10 +17,7 @@ def describe(problem: Problem) -> dict[str, Part]:
     """Each part of the problem by name: its form, and what it gives at a few fixed states."""
     domain, free = problem.domain, torch.tensor([-1.0, 0.5], dtype=torch.float64)
     parts: dict[str, Part] = {
-        "domain": {
-            "form": list(domain.axes),
-            "probes": torch.stack([domain.lower, domain.lengths], 1).tolist(),
-        },
+        "domain": {"form": list(domain.axes), "probes": domain.outline()},
         "names": {"form": [list(problem.fields), list(problem.names.parameters)], "probes": []},
     }
     states = free[:, None].expand(-1, len(problem.priors))

@@ -38,8 +38,7 @@ class Collocation(Resizable):
                 )
                 own.append((inside.cpu(), torch.zeros_like(inside, device="cpu")))
             for face in term.faces:
-                count = per_face[domain.faces.index(face) // 2] if len(domain.axes) > 1 else 1
-                own.append(domain.onto(face, domain.interior(count, _CROWDING)))
+                own.append(domain.boundary(face, per_face, _CROWDING))
             parts += own
             counts.append(sum(len(points) for points, _ in own))
         none = self.points.new_empty(0, len(domain.axes))

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from ..arrays import as_examples
 from ..seeding import seeded
-from .domain import Box
+from .domain import Box, Domain
 from .names import Derivative, Names, State
 from .priors import Priors
 from .statements import Condition, Observations, Periodic, Residual
@@ -49,7 +49,7 @@ class Problem:
 
     def __init__(
         self,
-        domain: Box,
+        domain: Domain,
         equation: Residual | None = None,
         conditions: Sequence[Condition | Periodic] = (),
         *,
@@ -58,8 +58,10 @@ class Problem:
         parameters: Mapping[str, Distribution] | None = None,
         guess: Mapping[str, Guess] | None = None,
     ) -> None:
-        if not isinstance(domain, Box):
-            raise TypeError(f"The domain must be a pde.Box, not a {type(domain).__name__}.")
+        if not isinstance(domain, Domain):
+            raise TypeError(
+                f"The domain must be a pde.Box or a pde.Mesh(...), not a {type(domain).__name__}."
+            )
         self.domain, self.priors = domain, Priors(parameters or {})
         self.fields = (fields,) if isinstance(fields, str) else tuple(fields)
         self.names = Names(domain.axes, self.fields, tuple(self.priors.laws))
@@ -67,16 +69,17 @@ class Problem:
         if unknown := set(self.guess) - set(self.fields):
             raise ValueError(f"guess has unknown fields {sorted(unknown)}. Use {self.fields}.")
         conditions = _listed(conditions, (Condition, Periodic), "conditions")
-        rings = [self._axis(each.axis) for each in conditions if isinstance(each, Periodic)]
+        rings = (self._axis(each.axis) for each in conditions if isinstance(each, Periodic))
+        self.rings = tuple(dict.fromkeys(rings))  # the periodic axes
         self.terms: list[Term] = []
         if equation is not None:
             self._add(Term("equation", equation, self.names))
         for index, each in enumerate(conditions):
             if isinstance(each, Condition):
-                faces = self._faces(each.on, rings)
+                faces = self._faces(each.on)
                 name = f"condition {index} (on {', '.join(faces)})"
                 self._add(Term(name, each.residual, self.names, faces))
-        for axis in dict.fromkeys(rings):
+        for axis in self.rings:
             self._add(self._ring(axis))
         for index, data in enumerate(_listed(observations, (Observations,), "observations")):
             self._add(self._observed(data, index))
@@ -118,18 +121,33 @@ class Problem:
     def is_closed(self) -> bool:
         """Whether the ends of each axis have about as many conditions as the equation's order."""
         reads = self.equation.reads if self.equation else []
-        for index, axis in enumerate(self.domain.axes):
-            orders = [
-                max([0, *(d.orders[index] for d in reads if d.field == f)]) for f in self.solved
-            ]
-            given = sum(
-                t.rows * t.faces.count(f"{axis}_{end}")
-                for t in self.terms
-                for end in ("min", "max")
-            )
-            if given < 0.8 * sum(orders):  # a flow's pressure needs no condition of its own
-                return False
-        return bool(reads)
+        orders = [
+            sum(max([0, *(d.orders[axis] for d in reads if d.field == f)]) for f in self.solved)
+            for axis in range(len(self.domain.axes))
+        ]
+        given = {f: sum(t.rows * t.faces.count(f) for t in self.terms) for f in self.domain.faces}
+        # A flow's pressure needs no condition of its own.
+        return bool(reads) and self.domain.is_enclosed(given, [0.8 * order for order in orders])
+
+    @property
+    def time_axis(self) -> int | None:
+        """The axis with conditions at its start and none at its end, or the last of several."""
+        faces = {face for term in self.terms for face in term.faces}
+        axes = [
+            index
+            for index, axis in enumerate(self.domain.axes)
+            if f"{axis}_min" in faces and f"{axis}_max" not in faces and index not in self.rings
+        ]
+        return axes[-1] if axes and isinstance(self.domain, Box) else None
+
+    def continuous(self, axis: int) -> list[Derivative]:
+        """What must not jump across an axis: each field, and the derivatives below its highest."""
+        reads = self.equation.reads if self.equation else []
+        return [
+            Derivative(field, tuple(n * (a == axis) for a in range(len(self.domain.axes))))
+            for field in self.fields
+            for n in range(max([1, *(d.orders[axis] for d in reads if d.field == field)]))
+        ]
 
     @property
     def noise_groups(self) -> list[list[Term]]:
@@ -151,14 +169,7 @@ class Problem:
         """A term at a few points that are the same in every release."""
         if term.points is not None:
             return Placed(term, term.points)
-        steps = torch.arange(1, 8, dtype=torch.float64)[:, None]
-        shares = (steps * torch.tensor([2.0, 3, 5, 7], dtype=torch.float64).sqrt()) % 1
-        points = self.domain.from_unit(shares[:, : len(self.domain.axes)])
-        return (
-            Placed(term, *self.domain.onto(term.faces[0], points))
-            if term.faces
-            else Placed(term, points)
-        )
+        return Placed(term, *self.domain.probes(*term.faces[:1]))
 
     def _add(self, term: Term) -> None:
         if not callable(term.function):
@@ -168,14 +179,16 @@ class Problem:
         self.terms.append(term)
 
     def _axis(self, name: str) -> int:
+        if not isinstance(self.domain, Box):
+            raise ValueError("Only an axis of a pde.Box can be Periodic, not one of a Mesh.")
         if name not in self.domain.axes:
             raise ValueError(f"Unknown axis {name!r}. The axes are {self.domain.axes}.")
         return self.domain.axes.index(name)
 
-    def _faces(self, on: str | Sequence[str] | None, rings: list[int]) -> tuple[str, ...]:
+    def _faces(self, on: str | Sequence[str] | None) -> tuple[str, ...]:
         every = self.domain.faces
         if on is None:
-            on = [face for index, face in enumerate(every) if index // 2 not in rings]
+            on = [face for i, face in enumerate(self.domain.whole) if i // 2 not in self.rings]
         faces = (on,) if isinstance(on, str) else tuple(dict.fromkeys(on))
         if not faces:
             raise ValueError("A condition is on no face. Name one with on=, or leave it out.")
@@ -185,12 +198,7 @@ class Problem:
         return faces
 
     def _ring(self, axis: int) -> Term:
-        reads = self.equation.reads if self.equation else []
-        matched = [
-            Derivative(field, tuple(n * (a == axis) for a in range(len(self.domain.axes))))
-            for field in self.fields
-            for n in range(max([1, *(d.orders[axis] for d in reads if d.field == field)]))
-        ]
+        matched = self.continuous(axis)
 
         def jumps(s: State) -> list[Tensor]:
             return [s._read(each) - s._read(each._replace(across=axis)) for each in matched]

@@ -77,7 +77,7 @@ def estimate_units(problem: Problem, device: torch.device) -> Units:
     offsets = {field: _offset(problem, field, placed, parameters) for field in problem.fields}
     scales: dict[str, float] = {}
     for field in problem.guess:
-        if spread := float(problem.guessed(field, problem.domain.grid(7).to(like)).std()):
+        if spread := float(problem.guessed(field, problem.domain.landmarks(7).to(like)).std()):
             scales[field] = spread
     while True:
         linear = [
@@ -100,7 +100,7 @@ def estimate_units(problem: Problem, device: torch.device) -> Units:
 def _offset(problem: Problem, field: str, placed: list[Placed], parameters: Tensor) -> float:
     """The constant that best meets the conditions and data on the field's values alone."""
     if field in problem.guess:
-        return float(problem.guessed(field, problem.domain.grid(7).to(parameters)).mean())
+        return float(problem.guessed(field, problem.domain.landmarks(7).to(parameters)).mean())
     targets = []
     for each in placed:
         plain = [read.field == field and not any(read.orders) for read in each.term.reads]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.linalg import solve_triangular
 from torch.quasirandom import SobolEngine
 
-from ..pde import Box
+from ..pde.domain import Domain
 from ..pde.names import Derivative
 from ..resizable import Resizable
 from .kernels import RBF, DerivativeKernel, Matern
@@ -43,7 +43,7 @@ class Basis(Resizable):
     offset: Tensor
     spare_amplitude: Tensor  # over the amplitude
 
-    def __init__(self, domain: Box, kernel: str) -> None:
+    def __init__(self, domain: Domain, kernel: str) -> None:
         super().__init__()
         self.domain, self.kind = domain, kernel
         self.kernel = KERNELS[kernel](

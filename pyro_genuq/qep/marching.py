@@ -8,25 +8,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..pde import Problem
 from ..pde.terms import Placed
 from . import newton
 from .level import Level
 from .system import System
 
 _WINDOWS, _STEPS = 8, 4
-
-
-def time_axis(problem: Problem) -> int | None:
-    """The axis with conditions at its start and none at its end, or the last of several."""
-    faces = {face for term in problem.terms for face in term.faces}
-    rings = {read.across for term in problem.terms for read in term.reads}
-    axes = [
-        index
-        for index, axis in enumerate(problem.domain.axes)
-        if f"{axis}_min" in faces and f"{axis}_max" not in faces and index not in rings
-    ]
-    return axes[-1] if axes else None
 
 
 def march(level: Level, axis: int) -> None:

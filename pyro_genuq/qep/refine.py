@@ -8,7 +8,7 @@ from . import newton, resolution
 from .errors import Check
 from .evidence import Search
 from .level import Level, Setup
-from .marching import march, time_axis
+from .marching import march
 from .system import flat
 
 _CHEAP = 500  # inducing points
@@ -75,7 +75,7 @@ def _is_astray(check: Check, last: Check | None) -> bool:
     if last is None or not check.resolved or not problem.is_forward:
         return not check.resolved
     slow = check.relative > 1e-3 and check.gain_over(last) > 0.5
-    return slow and not check.level.solution.linear and time_axis(problem) is not None
+    return slow and not check.level.solution.linear and problem.time_axis is not None
 
 
 def _restarted(check: Check, points: Tensor) -> Check:
@@ -86,7 +86,7 @@ def _restarted(check: Check, points: Tensor) -> Check:
         level.sites.slack = 0.1
     elif first.solution.linear:  # the solution may be far larger than its forcing
         level.start_boldly()
-    elif (axis := time_axis(first.problem)) is not None:
+    elif (axis := first.problem.time_axis) is not None:
         march(level, axis)
     level.solve()
     other = Check.of(level, points)

@@ -58,7 +58,7 @@ def _refined(setup: Setup, field: str, size: int, coarser: Level | None) -> Basi
         least = FINEST * min(max(1, amplitude / 2) ** 2, 1e3) if learned else _TAME
         scales = basis.longest(shape, size, least)
     if coarser and learned:
-        basis.offset.copy_(coarser.mean(field, basis.domain.grid(5).to(basis.offset)).mean())
+        basis.offset.copy_(coarser.mean(field, basis.domain.landmarks(5).to(basis.offset)).mean())
     basis.place(scales, size, beyond=learned)
     return basis
 

@@ -40,11 +40,9 @@ class FieldNetwork(nn.Module):
         keep_graph = torch.is_grad_enabled()
         for across in {read.across for read in reads}:
             own = [read for read in reads if read.across == across]
-            moved = (
-                points
-                if across is None
-                else self.problem.domain.onto(self.problem.domain.faces[2 * across + 1], points)[0]
-            )
+            moved = points.clone()
+            if across is not None:
+                moved[:, across] = float(self.problem.domain.upper[across])
             slopes = any(any(read.orders) for read in own)
             with torch.inference_mode(False), torch.set_grad_enabled(keep_graph or slopes):
                 found.update(zip(own, self._reads(weights.clone(), own, moved), strict=True))
