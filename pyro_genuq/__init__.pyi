@@ -6,7 +6,7 @@ from .diagnostics.comparison import compare
 from .diagnostics.conformal import Conformal
 from .diagnostics.export import to_arviz
 from .infer import EnergyScore, HyperGuide
-from .io import load, save
+from .io import load, save, to_vtk
 from .joining import join
 from .methods import (
     Climatology,
@@ -61,4 +61,5 @@ __all__ = [
     "save",
     "scores",
     "to_arviz",
+    "to_vtk",
 ]

@@ -8,6 +8,7 @@ import torch
 
 from ..arrays import Array, as_tensor
 from ..methods import Prediction
+from ..pde import Mesh
 from ..solvers import Solver
 from ..training import History
 from . import calibration as measures
@@ -174,7 +175,7 @@ def solution(
         truth: The true field, as a function of ``(n, axes)`` points.
         field: A field or a derivative. By default the first field.
         at: Values for some axes, as in ``{"t": 0.5}``, which must leave one or two free.
-        resolution: Points along each free axis.
+        resolution: Points along each free axis. Those outside a Mesh are left blank.
     """
     from matplotlib import pyplot  # importing it chooses a back end
 
@@ -182,25 +183,37 @@ def solution(
     free = [index for index, axis in enumerate(domain.axes) if axis not in at]
     if set(at) - set(domain.axes) or len(free) not in (1, 2):
         raise ValueError(f"at={at} must fix all but one or two of the axes {domain.axes}.")
-    points = domain.grid(*(1 if axis in at else resolution for axis in domain.axes))
+    points = domain.lattice(*(1 if axis in at else resolution for axis in domain.axes))
     for axis, value in at.items():
         points[:, domain.axes.index(axis)] = value
-    prediction = solver.predict(points, field=field)
+    if not (inside := domain.contains(points)).any():
+        inside = domain.contains(points, roughly=True)  # a slice along a face, but for rounding
+    if not inside.any():
+        raise ValueError(
+            f"With at={at}, all the points lie outside the domain {domain}. Move the slice, or "
+            "raise the resolution."
+        )
+    prediction = solver.predict(points[inside], field=field)
     panels = {"mean": prediction.mean.cpu(), "standard deviation": prediction.std.cpu()}
     if truth is not None:
-        true = solver.checked_values(truth(points), points)
+        true = solver.checked_values(truth(points[inside]), points[inside]).cpu()
         panels["absolute error"] = (panels["mean"] - true).abs()
     figure, row = pyplot.subplots(
         1, len(panels), figsize=(4 * len(panels), 3.2), layout="constrained"
     )
     shape, name = (resolution,) * len(free), field or solver.problem.fields[0]
     coordinates = [points[:, index].reshape(shape).numpy() for index in free]
+    lengths = domain.lengths[free]
+    to_scale = isinstance(domain, Mesh) and lengths.max() < 5 * lengths.min()
     for ax, (title, values) in zip(row, panels.items(), strict=True):
+        image = np.full(shape, np.nan)
+        image[inside.reshape(shape).numpy()] = values.numpy()
         if len(free) == 1:
-            ax.plot(*coordinates, values.numpy())
+            ax.plot(*coordinates, image)
         else:
-            figure.colorbar(ax.pcolormesh(*coordinates, values.reshape(shape).numpy()), ax=ax)
+            figure.colorbar(ax.pcolormesh(*coordinates, image), ax=ax)
             ax.set_ylabel(domain.axes[free[1]])
+            ax.set_aspect("equal" if to_scale else "auto")
         ax.set(xlabel=domain.axes[free[0]], title=f"{name}: {title}")
     return figure
 

@@ -17,6 +17,7 @@ from .mesh_source import WHOLE, mesh_arrays
 # A curved boundary bulges beyond its facets: by at most these shares of a cell and of the domain.
 _BULGE, _MOST_BULGE = 0.15, 0.005
 _NUDGE = 1e-7  # of a box, to tell on which side of its face a point belongs
+_ROUNDING = 1e-12  # of the unit box
 _OVERSAMPLING = 3  # scattered points do the work of fewer Gauss points
 _PIECE = 1 / 16  # of a box, for finding the domain's extent in it
 
@@ -52,7 +53,7 @@ class Mesh(Domain):
         self._facet_tree = BoxTree(self._facets.amin(1), self._facets.amax(1))
         self._cell_trees = {
             roughly: BoxTree(self._cells.amin(1) - margin, self._cells.amax(1) + margin)
-            for roughly, margin in ((False, 1e-12), (True, self._bulges()))
+            for roughly, margin in ((False, _ROUNDING), (True, self._bulges()))
         }
         # Barycentric coordinates are these matrices times (1, point - first corner).
         edges = self._cells - self._cells[:, :1]
@@ -62,15 +63,7 @@ class Mesh(Domain):
         return f"Mesh({len(self.cells)} cells within {self._extent()})"
 
     def contains(self, points: Tensor, roughly: bool = False) -> Tensor:
-        unit = self.to_unit(points.cpu())
-        asked, cells = self._cell_trees[roughly].touching(unit, unit)
-        inside = torch.zeros(len(unit), dtype=torch.bool)
-        for rows, own in zip(asked.split(2**18), cells.split(2**18), strict=True):
-            inverses, gaps = self._inverses[own], unit[rows] - self._cells[own, 0]
-            coordinates = inverses[..., 0] + (inverses[..., 1:] * gaps[:, None]).sum(2)
-            slack = roughly * (_MOST_BULGE * inverses[..., 1:].norm(dim=2)).clamp_max(_BULGE)
-            inside[rows[(coordinates >= -1e-12 - slack).all(1)]] = True
-        return inside.to(points.device)
+        return self._holds(self.to_unit(points.detach().cpu().double()), roughly).to(points.device)
 
     def interior(self, count: int, crowding: float = 0.0) -> Tensor:
         # Points sifted from the box are spread more evenly than points drawn cell by cell.
@@ -114,7 +107,9 @@ class Mesh(Domain):
     def scatter(self, face: str, lower: Tensor, upper: Tensor, rule: Rule) -> Scatter:
         flat = len(self.axes) - 1
         density = _OVERSAMPLING * len(rule.points)
-        pieces, owners, facets = self._pieces(face, lower.cpu(), upper.cpu(), density ** (-1 / flat))
+        pieces, owners, facets = self._pieces(
+            face, lower.cpu(), upper.cpu(), density ** (-1 / flat)
+        )
         local = simplices.within(pieces, torch.rand(len(pieces), flat, dtype=torch.float64))
         kept = self._owned(local, facets)
         # Thinned in proportion to their size, but never to nothing.
@@ -136,10 +131,12 @@ class Mesh(Domain):
         low, high = lower.cpu(), upper.cpu()
         pieces, owners, facets = self._pieces(WHOLE, low, high, _PIECE)
         corners = torch.cartesian_prod(*[low.new_tensor([0, 1])] * len(self.axes))
-        nudged = low[:, None].lerp(high[:, None], corners.clamp(_NUDGE, 1 - _NUDGE))
-        inside = self.contains(self.from_unit(nudged.flatten(0, 1))).view(len(low), -1, 1)
+        nudge = (10 * _ROUNDING / (high - low)).clamp(_NUDGE, 0.5)[:, None]
+        nudged = low[:, None].lerp(high[:, None], corners.clamp(nudge, 1 - nudge))
+        inside = self._holds(nudged.flatten(0, 1)).view(len(low), len(corners), 1)
         first, last = corners.where(inside, 2).amin(1), corners.where(inside, -1).amax(1)
-        found = self._owned(pieces.mean(1), facets)
+        tips = ((pieces > nudge[owners]) & (pieces < 1 - nudge[owners])).all(2).any(1)
+        found = tips | self._owned(pieces.mean(1), facets)
         found = owners[found].bincount(minlength=len(low)).bool() | inside.any(1)[:, 0]
         at = owners[:, None].expand(-1, len(self.axes))
         first = first.scatter_reduce(0, at, pieces.amin(1), "amin").clamp(0, 1)
@@ -147,10 +144,20 @@ class Mesh(Domain):
         first, last = first.where(found[:, None], 1), last.where(found[:, None], 0)
         return lower.lerp(upper, first.to(lower)), lower.lerp(upper, last.to(lower))
 
+    def _holds(self, unit: Tensor, roughly: bool = False) -> Tensor:
+        asked, cells = self._cell_trees[roughly].touching(unit, unit)
+        inside = torch.zeros(len(unit), dtype=torch.bool)
+        for rows, own in zip(asked.split(2**18), cells.split(2**18), strict=True):
+            inverses, gaps = self._inverses[own], unit[rows] - self._cells[own, 0]
+            coordinates = inverses[..., 0] + (inverses[..., 1:] * gaps[:, None]).sum(2)
+            slack = roughly * (_MOST_BULGE * inverses[..., 1:].norm(dim=2)).clamp_max(_BULGE)
+            inside[rows[(coordinates >= -_ROUNDING - slack).all(1)]] = True
+        return inside
+
     def _pieces(
         self, face: str, lower: Tensor, upper: Tensor, size: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Small pieces of a face, each in the coordinates of its box, with that box and its facet."""
+        """Small pieces of a face, each in its box's coordinates, with that box and its facet."""
         margin = _NUDGE * (upper - lower)
         boxes, facets = self._facet_tree.touching(lower - margin, upper + margin)
         named = torch.isin(facets, self._named[face])

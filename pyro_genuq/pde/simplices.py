@@ -9,7 +9,9 @@ from torch import Tensor
 def measures(simplices: Tensor) -> Tensor:
     """Their lengths, areas or volumes."""
     edges = simplices[:, 1:] - simplices[:, :1]
-    return torch.linalg.det(edges @ edges.mT).clamp_min(0).sqrt() / math.factorial(edges.shape[1])
+    if edges.shape[1] == edges.shape[2]:  # squaring would lose thin cells to rounding
+        return edges.det().abs() / math.factorial(edges.shape[1])
+    return (edges @ edges.mT).det().clamp_min(0).sqrt() / math.factorial(edges.shape[1])
 
 
 def normals(facets: Tensor, behind: Tensor) -> Tensor:
@@ -43,7 +45,7 @@ def within(simplices: Tensor, shares: Tensor) -> Tensor:
 
 
 def clipped(simplices: Tensor, size: float) -> tuple[Tensor, Tensor]:
-    """Pieces no longer than ``size`` that cover the simplices in the unit cube, and their parents."""
+    """Pieces up to ``size`` long that cover the simplices in the unit cube, and their parents."""
     parents, done = torch.arange(len(simplices), device=simplices.device), []
     pairs = torch.combinations(torch.arange(simplices.shape[1], device=simplices.device))
     while True:
