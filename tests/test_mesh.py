@@ -383,14 +383,11 @@ def test_a_flux_out_of_a_hole_gives_the_logarithm():
     assert_close(solver.predict(points).mean, points.norm(dim=1).log(), atol=5e-3, rtol=0)
 
 
-UNSEEN = pytest.mark.xfail(reason="The free solutions are singular in the hole.", strict=True)
-
-
 @pytest.mark.parametrize(
     ("source", "faces"),
     [
         (skfem.MeshTri().with_defaults(), ["left", "right", "top"]),
-        pytest.param(ring(), "outer", marks=UNSEEN),
+        (ring(), "outer"),
     ],
     ids=["side", "hole"],
 )

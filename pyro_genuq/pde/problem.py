@@ -130,6 +130,14 @@ class Problem:
         return bool(reads) and self.domain.is_enclosed(given, [0.8 * order for order in orders])
 
     @property
+    def lacks_conditions(self) -> bool:
+        """Whether part of a mesh's boundary has no condition, under an equation that needs one."""
+        reads, axes = self.equation.reads if self.equation else [], range(len(self.domain.axes))
+        elliptic = all(any(read.orders[axis] > 1 for read in reads) for axis in axes)
+        stated = all(term.points is None for term in self.terms)
+        return elliptic and stated and not (isinstance(self.domain, Box) or self.is_closed)
+
+    @property
     def time_axis(self) -> int | None:
         """The axis with conditions at its start and none at its end, or the last of several."""
         faces = {face for term in self.terms for face in term.faces}

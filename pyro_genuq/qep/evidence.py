@@ -22,7 +22,7 @@ def inferred_basis(
     setup: Setup, field: str, lengthscales: Sequence[float], least: float = _COARSEST
 ) -> Basis:
     """A basis for the kernel's eigenvalues down to ``least``, within the budget."""
-    basis, most = setup.basis(field), setup.settings.budget(setup.problem)
+    basis, most = setup.basis(field), setup.settings.most_inducing(setup.problem)
     wanted = setup.settings.inducing_points or 8 + round(
         1.3 * basis.rank(lengthscales, most, least)
     )
@@ -70,7 +70,7 @@ class Search:
     def _scan(self, axes: int) -> None:
         problem = self.level.problem
         data = sum(len(term.points) for term in problem.terms if term.points is not None)
-        most = min(self.level.setup.settings.budget(problem), 20 + 2 * data)
+        most = min(self.level.setup.settings.most_inducing(problem), 20 + 2 * data)
         scale, misses = _LONGEST / 2, 0
         while self.basis.rank([scale] * axes, most, 1e-4) < most:
             passed = scale < min(self.basis.lengthscales) and scale < USUAL_LENGTHSCALE

@@ -15,8 +15,9 @@ from ..pde.terms import Linear
 from ..pde.units import Units, per_point, row_units
 from . import newton
 from .basis import Basis, coefficients, whitened
-from .settings import Settings, numbers
+from .settings import Settings, most_held, numbers
 from .sites import ROUNDING, Site, Sites
+from .streaming import polish
 from .system import System, flat
 
 _POINTS = 2.5  # collocation points for each inducing point
@@ -47,20 +48,33 @@ class Setup:
         basis.offset.fill_(0 if self.settings.amplitude else self.units.offsets[field])
         return basis
 
-    def collocation(self, bases: dict[str, Basis], count: int | None = None) -> Collocation:
-        """Fresh points: by default, enough to determine the weights.
+    def collocation(
+        self, bases: dict[str, Basis], count: int, per_face: float | None = None, times: float = 1
+    ) -> Collocation:
+        """Fresh points, ``times`` as many as the counts say.
 
-        A face gets more of them where the axes along it are finely resolved.
+        By default a face gets more of them where the axes along it are finely resolved.
         """
-        settings, axes = self.settings, len(self.problem.domain.axes)
-        finest = max((bases[field] for field in self.problem.solved or bases), key=len)
-        given = None if count else settings.boundary_points
-        count = count or settings.collocation_points or round(_POINTS * len(finest)) + 20
-        along = finest.resolution()
-        density = 1.5 * (count / math.prod(along)) ** (1 - 1 / axes)
+        along = self.finest(bases).resolution()
+        density = 1.5 * (count / math.prod(along)) ** (1 - 1 / len(along))
+        counts = [per_face or density * math.prod(along) / n for n in along]
         collocation = Collocation(self.problem).to(self.device)
-        collocation.draw(count, [given or math.ceil(density * math.prod(along) / n) for n in along])
+        collocation.draw(round(times * count), [math.ceil(times * n) for n in counts])
         return collocation
+
+    def points(self, bases: dict[str, Basis]) -> tuple[Collocation, Collocation]:
+        """All of a level's points, and those whose matrices it holds: fewer, if they are many."""
+        size, settings = len(self.finest(bases)), self.settings
+        count = settings.collocation_points or round(_POINTS * size) + 20
+        if count <= (most := most_held(size)):
+            return (self.collocation(bases, count, settings.boundary_points),) * 2
+        held, times = most // 2, count / (most // 2)
+        per_face = settings.boundary_points and settings.boundary_points / times
+        return self.collocation(bases, held, per_face, times), self.collocation(bases, held)
+
+    def finest(self, bases: dict[str, Basis]) -> Basis:
+        """The basis that sets how many points are needed."""
+        return max((bases[field] for field in self.problem.solved or bases), key=len)
 
 
 class Level:
@@ -73,10 +87,10 @@ class Level:
 
     def __init__(self, setup: Setup, bases: dict[str, Basis], coarser: "Level | None") -> None:
         self.setup, self.problem, self.bases = setup, setup.problem, bases
-        self.collocation = setup.collocation(bases)
-        self.system = System(self.problem, bases, self.collocation.placed())
+        self.collocation, self._held = setup.points(bases)
+        self.system = System(self.problem, bases, self._held.placed())
         self.scales = dict(setup.units.scales)
-        self.unknowns = self.fitted(self._guess, self.problem.priors.centre.to(setup.device))
+        self.unknowns = self.fitted(self.guess, self.problem.priors.centre.to(setup.device))
         residuals = self.system.residuals(self.unknowns)
         for each, residual in zip(self.system.placed, residuals, strict=True):
             each.check_finite(residual)
@@ -91,6 +105,14 @@ class Level:
         most_steps = min(60, 10 + 15_000 // len(self.unknowns))
         self.solution = newton.solve(self.system, self.sites, self.unknowns, most_steps)
         self.unknowns = self.solution.unknowns
+        if self._held is not self.collocation:
+            polish(self)
+
+    @property
+    def dilution(self) -> float:
+        """The weight of each point. A learned noise stands for an error that more points share."""
+        learned = self.sites.noises[0].learned and self._held is not self.collocation
+        return len(self._held.points) / len(self.collocation.points) if learned else 1.0
 
     def mean(self, name: str | Derivative, points: Tensor, weights: Tensor | None = None) -> Tensor:
         """A read of the present solution or, given ``weights``, of other functions in its basis."""
@@ -130,7 +152,8 @@ class Level:
             fresh = self._prior(name)
             site.where, site.units = fresh.where, fresh.units
 
-    def _guess(self, field: str, points: Tensor) -> Tensor:
+    def guess(self, field: str, points: Tensor) -> Tensor:
+        """Where a field starts."""
         if field in self.problem.guess:
             return self.problem.guessed(field, points)
         return torch.full_like(points[:, 0], self.setup.units.offsets[field])

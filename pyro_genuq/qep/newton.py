@@ -32,10 +32,8 @@ class Gaussian:
     ) -> None:
         """Outliers are told by the residuals ``judged``, which by default are ``residual``."""
         self.system, self.jacobian, self.residual, self.start = system, jacobian, residual, unknowns
-        _, slope, curvature = system.problem.priors.linearised(unknowns[system.free])
         self.row_weights = sites.row_precisions(residual if judged is None else judged).sqrt()
-        self.ridge = torch.cat([sites.prior_precisions(), curvature]).sqrt()
-        pull = torch.cat([unknowns[: system.free.start], slope / curvature]) * self.ridge
+        self.ridge, pull = sites.prior_rows(unknowns)
         size = len(unknowns)
         stacked = jacobian.new_zeros(size, len(residual) + size).T  # by columns, as LAPACK wants
         torch.mul(jacobian, self.row_weights[:, None], out=stacked[:-size])

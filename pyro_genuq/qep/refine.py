@@ -1,5 +1,6 @@
 """Solving at finer and finer resolution, until the error is small enough or the budget is spent."""
 
+import time
 from collections.abc import Callable
 
 from torch import Tensor
@@ -10,8 +11,10 @@ from .evidence import Search
 from .level import Level, Setup
 from .marching import march
 from .system import flat
+from .verdict import is_open
 
 _CHEAP = 500  # inducing points
+_PATIENCE = 30  # convergence often quickens, so a foreseen error may be this much too large
 
 
 def untrained(setup: Setup) -> tuple[Level, float]:
@@ -27,8 +30,8 @@ def untrained(setup: Setup) -> tuple[Level, float]:
     return level, (gaussian.decrement / len(unknowns)) ** 0.5
 
 
-def refine(setup: Setup, report: Callable[[Check], None]) -> Check:
-    """Solve level by level, ``report`` each, and return the best."""
+def refine(setup: Setup, started: float, report: Callable[[Check], None]) -> Check:
+    """Solve level by level, ``report`` each, and return the best. ``started`` is the clock's start."""
     problem, settings, sizes = setup.problem, setup.settings, resolution.sizes(setup)
     points = problem.domain.interior(500).to(setup.device)
     last: Check | None = None
@@ -59,14 +62,40 @@ def refine(setup: Setup, report: Callable[[Check], None]) -> Check:
         )
         best = best if worse and settings.inducing_points is None else check
         if last is not None and settings.inducing_points is None:
-            accurate = problem.is_forward and check.error < settings.tolerance
+            accurate = problem.is_forward and check.error < settings.goal
             stuck = not (check.level.solution.converged or last.level.solution.converged)
             saturated = best is not check and best is not last
-            if (check.resolved and (settled or accurate)) or (stuck and size > _CHEAP) or saturated:
+            late = time.perf_counter() - started > settings.time_limit / 3  # for a next level
+            if (
+                (check.resolved and (settled or accurate))
+                or (stuck and size > _CHEAP)
+                or saturated
+                or late
+            ):
+                break
+            if size > sizes[-1] / 6 and _is_hopeless(check, last, sizes) and needs_patches(best):
                 break
         last = check
     assert best is not None
     return best
+
+
+def needs_patches(check: Check) -> bool:
+    """Whether the problem may go on to patches, and would gain by it."""
+    settings, problem = check.level.setup.settings, check.level.problem
+    done = check.resolved and check.error < settings.goal
+    return settings.allows_patches(problem) and not (done or is_open(check))
+
+
+def _is_hopeless(check: Check, last: Check, sizes: list[int]) -> bool:
+    """Whether the last level would miss the goal, if the error fell as for a smooth solution."""
+    level = check.level
+    coarse, fine, finest = (
+        size ** (1 / len(level.problem.domain.axes))
+        for size in (*(len(level.setup.finest(c.level.bases)) for c in (last, check)), sizes[-1])
+    )
+    gain = min(check.gain_over(last), 1) ** ((finest - fine) / max(fine - coarse, 1e-3))
+    return check.error * gain > _PATIENCE * level.setup.settings.goal
 
 
 def _is_astray(check: Check, last: Check | None) -> bool:

@@ -16,7 +16,7 @@ _TAME = 1e-7  # a least eigenvalue whose feature is of use at a modest amplitude
 
 def sizes(setup: Setup) -> list[int]:
     """The inducing points of each solved field, level by level."""
-    most = setup.settings.budget(setup.problem)
+    most = setup.settings.most_inducing(setup.problem)
     if setup.problem.equation is None:
         return [most]
     found = [most, max(1, round(most / _GROWTH))]

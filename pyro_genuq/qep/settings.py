@@ -12,6 +12,7 @@ from .basis import KERNELS
 from .distribution import check_q
 
 MOST_INDUCING_POINTS = 6000  # over all fields
+MOST_POINTS = 10**7
 MOST_ENTRIES = 3e8  # in the matrices of one solve, which is 2.4 GB
 
 
@@ -22,13 +23,15 @@ class Settings:
     q: float = 1.0
     likelihood: str = "joint"
     kernel: str | None = None
-    tolerance: float = 1e-7
+    tolerance: float | None = None
     inducing_points: int | None = None
     collocation_points: int | None = None
     boundary_points: int | None = None
     lengthscale: float | Sequence[float] | None = None
     amplitude: float | None = None
     noise: float | Sequence[float] | None = None
+    budget: int | None = None
+    time_limit: float = 300.0
 
     def check(self, problem: Problem) -> None:
         """Refuse values that make no sense, alone or for this problem."""
@@ -36,11 +39,12 @@ class Settings:
         for name, options in (("likelihood", ("joint", "pointwise")), ("kernel", (*KERNELS, None))):
             if getattr(self, name) not in options:
                 raise ValueError(f"Unknown {name} {getattr(self, name)!r}. Choose from {options}.")
-        for name in ("inducing_points", "collocation_points", "boundary_points"):
+        for name in ("inducing_points", "collocation_points", "boundary_points", "budget"):
             if getattr(self, name) is not None:
                 check_whole(getattr(self, name), name)
         lengths = {
             "tolerance": 1,
+            "time_limit": 1,
             "amplitude": 1,
             "noise": 2,
             "lengthscale": len(problem.domain.axes),
@@ -59,9 +63,15 @@ class Settings:
                 f"The limit is {MOST_INDUCING_POINTS} inducing points over all fields. "
                 "Lower inducing_points."
             )
+        if (self.collocation_points or 0) > MOST_POINTS:
+            raise ValueError(f"The limit is {MOST_POINTS:,} points. Lower collocation_points.")
+        if self.budget and self.inducing_points:
+            raise ValueError("inducing_points takes the place of budget. Give only one of them.")
         reads, rows = (len(eq.reads), eq.rows) if (eq := problem.equation) else (0, 0)
-        most, fields = self.budget(problem), len(problem.fields)
-        points = (self.collocation_points or 3 * most) * (reads + 3 * rows * fields)
+        most, fields = self.most_inducing(problem), len(problem.fields)
+        points = min(self.collocation_points or 3 * most, most_held(most)) * (
+            reads + 3 * rows * fields
+        )
         for term in problem.terms:
             count = (
                 len(term.faces) * (self.boundary_points or 0)
@@ -73,7 +83,7 @@ class Settings:
             raise ValueError(
                 f"With {most} inducing points, the solve would need {8e-9 * points * most:.1f} GB, "
                 f"and the limit is {8e-9 * MOST_ENTRIES:.1f}. Lower inducing_points, or use fewer "
-                "collocation_points or observations."
+                "boundary_points or observations."
             )
 
     def kernel_of(self, field: str, problem: Problem) -> str:
@@ -82,10 +92,33 @@ class Settings:
         rough = problem.equation is not None and field not in problem.solved and max(orders) <= 3
         return self.kernel or ("matern72" if rough else "rbf")
 
-    def budget(self, problem: Problem) -> int:
+    @property
+    def goal(self) -> float:
+        """The relative error at which refinement ends."""
+        return self.tolerance or 1e-7
+
+    def most_inducing(self, problem: Problem) -> int:
         """The most inducing points for one field."""
         total = {1: 400, 2: 1400}.get(len(problem.domain.axes), 2000)
-        return self.inducing_points or round(total / max(1, len(problem.solved)) ** 0.6)
+        usual = round(total / max(1, len(problem.solved)) ** 0.6)
+        share = self.most_weights(problem) // len(problem.fields)
+        return self.inducing_points or max(1, min(usual, share))
+
+    def most_weights(self, problem: Problem) -> int:
+        """The most weights on patches, over all fields."""
+        return self.budget or {1: 20_000, 2: 80_000}.get(len(problem.domain.axes), 16_000)
+
+    def allows_patches(self, problem: Problem) -> bool:
+        """Whether the problem is a forward one, and the user has fixed nothing about its process."""
+        counts = self.inducing_points, self.collocation_points, self.boundary_points
+        fixed = (self.kernel, *counts, self.lengthscale, self.amplitude, self.noise)
+        free = all(each is None for each in fixed) and self.likelihood == "joint"
+        return free and problem.is_forward
+
+
+def most_held(inducing_points: int) -> int:
+    """The most collocation points whose matrices are held at once."""
+    return max(8 * inducing_points, 2000)
 
 
 def numbers(given: float | Sequence[float] | None, length: int) -> list[float] | None:

@@ -111,9 +111,13 @@ class Sites:
         determined = self._binding and field in problem.solved and problem.is_closed
         return determined and self.priors[field].learned
 
-    def prior_precisions(self) -> Tensor:
-        """One for each weight."""
-        return torch.cat([site.precision / site.units**2 for site in self.priors.values()])
+    def prior_rows(self, unknowns: Tensor) -> tuple[Tensor, Tensor]:
+        """The prior as one more weighted residual for each unknown: its slope, and its value."""
+        free = self.system.free
+        _, slope, curvature = self.system.problem.priors.linearised(unknowns[free])
+        precisions = [site.precision / site.units**2 for site in self.priors.values()]
+        ridge = torch.cat([*precisions, curvature]).sqrt()
+        return ridge, torch.cat([unknowns[: free.start], slope / curvature]) * ridge
 
     def row_precisions(self, residual: Tensor) -> Tensor:
         """One for each residual."""

@@ -1,7 +1,9 @@
 """The Q-EP solver, as a Pyro model and guide."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import pyro
@@ -9,6 +11,7 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..arrays import Array
 from ..infer.parameters import declare_parameters
@@ -18,15 +21,19 @@ from ..pde.names import Derivative
 from ..pde.terms import Placed
 from ..pde.units import estimate_units
 from ..solvers.base import Latents, Outcome, Solver
-from .basis import KERNELS, Basis
+from .basis import KERNELS
 from .distribution import MultivariateQExponential, marginal_quantiles
 from .errors import Check
 from .level import Level, Setup
 from .likelihood import Pointwise, joint
-from .refine import refine, untrained
+from .patches.adapt import adapted
+from .patches.bars import Bars
+from .patches.patchwork import Patchwork
+from .refine import needs_patches, refine, untrained
 from .settings import Settings
+from .streaming import blocks
 from .system import System, column_slices
-from .verdict import verdict
+from .verdict import UNCONVERGED, inaccuracy, verdict
 
 
 class QEP(Solver):
@@ -34,7 +41,9 @@ class QEP(Solver):
 
     Each field is a q-exponential process, given by its whitened values at inducing points. The
     residuals, linearised at the guide's mean, are observed to be zero (Yu and Lan, 2025).
-    :func:`fit` chooses whatever is left as ``None``.
+    :func:`fit` chooses whatever is left as ``None``. Where one kernel cannot resolve a forward
+    problem, it goes on to patches that it refines by itself, unless you fix the kernel, a scale or
+    a count of points.
 
     Args:
         problem: What to solve.
@@ -43,9 +52,12 @@ class QEP(Solver):
             own tails, which for ``q < 2`` resists outliers in the data.
         kernel: ``"rbf"``, ``"matern72"`` or ``"matern52"``. By default RBF, and Matern 7/2 for an
             unknown coefficient.
-        tolerance: :func:`fit` refines until the estimated relative error is below this, or its
-            budget of inducing points is spent.
-        inducing_points: How many each field has, in place of that budget and the tolerance.
+        tolerance: :func:`fit` refines until the estimated relative error is below this, and warns
+            if the budget runs out first. By default it aims at 1e-7 for as long as that pays.
+        budget: The most weights, over all fields. By default 20,000 for one axis, 80,000 for two
+            and 16,000 for more.
+        time_limit: About the most seconds for which :func:`fit` refines.
+        inducing_points: How many each field has, in place of the budget and the tolerance.
         collocation_points: How many points enforce the equation.
         boundary_points: How many enforce each condition on each of its faces.
         lengthscale: One, or one for each axis, in the axes' units.
@@ -77,7 +89,9 @@ class QEP(Solver):
         *,
         likelihood: Literal["joint", "pointwise"] = "joint",
         kernel: Literal["rbf", "matern72", "matern52"] | None = None,
-        tolerance: float = 1e-7,
+        tolerance: float | None = None,
+        budget: int | None = None,
+        time_limit: float = 300.0,
         inducing_points: int | None = None,
         collocation_points: int | None = None,
         boundary_points: int | None = None,
@@ -88,7 +102,16 @@ class QEP(Solver):
         super().__init__(problem)
         counts = inducing_points, collocation_points, boundary_points
         self.options = Settings(
-            q, likelihood, kernel, tolerance, *counts, lengthscale, amplitude, noise
+            q,
+            likelihood,
+            kernel,
+            tolerance,
+            *counts,
+            lengthscale,
+            amplitude,
+            noise,
+            budget,
+            time_limit,
         )
         self.options.check(problem)
         self.q = float(q)
@@ -101,9 +124,15 @@ class QEP(Solver):
             self._adopt(level, level.solution.root, stride=max(1.0, distance))
 
     @property
-    def bases(self) -> dict[str, Basis]:
-        """Each field's kernel and inducing points, in the unit box."""
-        return dict(zip(self.problem.solved_first, self.processes, strict=True))  # type: ignore[arg-type]
+    def patchwork(self) -> Patchwork | None:
+        """The patches, if :func:`fit` went on to them."""
+        return own if isinstance(own := self.processes[0], Patchwork) else None
+
+    @property
+    def bases(self) -> dict[str, Any]:
+        """Each field's kernel and inducing points or, under ``"patches"``, what all fields share."""
+        names = ["patches"] if self.patchwork else self.problem.solved_first
+        return dict(zip(names, self.processes, strict=True))
 
     def prior(self) -> Latents:
         sites = {}
@@ -132,31 +161,30 @@ class QEP(Solver):
             )
         return sites | self._spare_sites() | self.guide_parameters(vector[..., at.stop :])
 
+    def observe(self, latents: Latents, parameters: Tensor) -> None:
+        if not self.patchwork:  # whose prior is already the posterior given the equation
+            super().observe(latents, parameters)
+
     def residuals(self, latents: Latents, parameters: Tensor, placed: list[Placed]) -> list[Tensor]:
-        system, mean = System(self.problem, self.bases, placed), self._mean().detach()
         weights = torch.cat([latents[f"weights.{field}"] for field in self.bases], -1)
-        amplitudes = self._amplitudes()[: weights.shape[-1]]
-        with torch.no_grad():
-            centres = system.values(amplitudes * mean[: len(amplitudes)])
-        centre, found = self.problem.priors.values(mean[system.free]), []
-        for each, values, reads in zip(
-            placed, system.values(amplitudes * weights), centres, strict=True
-        ):
-            linear = each.linearised(reads, centre)
-            by_read = (linear.by_read * (values - reads)[..., None, :, :]).sum(-2)
-            by_parameter = (linear.by_parameter * (parameters - centre)[..., None, :, None]).sum(-2)
-            found.append(linear.residual + by_read + by_parameter)
-        return found
+        parts = [list(blocks(each, weights.shape[-1])) for each in placed]
+        if all(len(own) == 1 for own in parts):
+            return self._linearised(weights, parameters, placed)
+        # Each block's matrices are made again for the gradient, and never held together.
+        run = partial(checkpoint, self._linearised, weights, parameters, use_reentrant=False)
+        return [torch.cat([run([each])[0] for each in own], -1) for own in parts]
 
     def residual_law(self, scale: Tensor) -> Any:
         return (Pointwise if self.options.likelihood == "pointwise" else joint)(scale, self.q)
 
     def evaluate(self, latents: Latents, read: Derivative, points: Tensor) -> Tensor:
         self._check_smoothness(read)
-        basis, own = self.bases[read.field], self._mean()[column_slices(self.bases)[read.field]]
-        mean, features = basis.expansion(read, points, own)
-        spare = basis.spare_amplitude * latents[f"spare_weights.{read.field}"]
-        return mean + torch.cat([latents[f"weights.{read.field}"] - own, spare], -1) @ features.T
+        name, basis, at = self._process(read.field)
+        mean, features = basis.expansion(read, points, own := self._mean()[at])
+        offsets = [latents[f"weights.{name}"] - own]
+        if len(basis.spare_points):
+            offsets.append(basis.spare_amplitude * latents[f"spare_weights.{name}"])
+        return mean + torch.cat(offsets, -1) @ features.T
 
     def predict(
         self,
@@ -177,7 +205,7 @@ class QEP(Solver):
         if isinstance(num_samples, str):
             raise TypeError(f"Name the field by keyword, as in field={num_samples!r}.")
         read, points = self.request(points, field)
-        basis, at = self.bases[read.field], column_slices(self.bases)[read.field]
+        _, basis, at = self._process(read.field)
         with self.sampling(None):
             own, root = self._mean()[at], self.root[at]
             if self.mixing.any() or self.log_spread.any():
@@ -194,19 +222,26 @@ class QEP(Solver):
 
     def solve(self, on_level: Callable[[], Any] = lambda: None) -> Outcome:
         """Train by Gauss-Newton steps, from the start. :func:`fit` calls this."""
-        residuals, fresh = [], []
+        residuals, fresh, started = [], [], time.perf_counter()
 
-        def report(check: Check) -> None:
-            residuals.append(check.own)
-            fresh.append(check.relative)
+        def report(own: float, unseen: float) -> None:
+            residuals.append(own)
+            fresh.append(unseen)
             on_level()
 
         with self.sampling(None):
-            check = refine(self._setup(), report)
+            check = refine(self._setup(), started, lambda check: report(check.own, check.relative))
+            bars = adapted(check.level, started, report) if needs_patches(check) else None
             root, error, trouble = verdict(check)
-            self._adopt(check.level, root, stride=0.0)
-            self._limit_spare_amplitudes(check)
-        return Outcome(residuals, fresh, error, trouble)
+            if bars and error is not None and bars.error < error:
+                self._adopt_patches(bars)
+                error, trouble = bars.error, inaccuracy(bars.error, self.options, self.problem)
+                trouble = trouble if bars.converged else UNCONVERGED
+            else:
+                self._adopt(check.level, root, stride=0.0)
+                self._limit_spare_amplitudes(check)
+        met = None if error is None else error <= self.options.goal
+        return Outcome(residuals, fresh, error, trouble, met)
 
     def check_ready(self, read: Derivative) -> None:
         self._check_smoothness(read)
@@ -214,10 +249,42 @@ class QEP(Solver):
             raise RuntimeError("The solver has not been trained. Call gq.fit(solver) first.")
 
     def footprint(self, draws: int) -> int:
+        if self.patchwork:
+            return max(draws, 4 * self.patchwork.table.shape[2])
         return max(draws, *(len(basis) + len(basis.spare_points) for basis in self.bases.values()))
 
     def settings(self) -> dict[str, Any]:
         return dataclasses.asdict(self.options)
+
+    def _linearised(
+        self, weights: Tensor, parameters: Tensor, placed: list[Placed]
+    ) -> list[Tensor]:
+        system, mean = System(self.problem, self.bases, placed), self._mean().detach()
+        amplitudes = self._amplitudes()[: weights.shape[-1]]
+        with torch.no_grad():
+            centres = system.values(amplitudes * mean[: len(amplitudes)])
+        centre, found = self.problem.priors.values(mean[system.free]), []
+        for each, values, reads in zip(
+            placed, system.values(amplitudes * weights), centres, strict=True
+        ):
+            linear = each.linearised(reads, centre)
+            by_read = (linear.by_read * (values - reads)[..., None, :, :]).sum(-2)
+            by_parameter = (linear.by_parameter * (parameters - centre)[..., None, :, None]).sum(-2)
+            found.append(linear.residual + by_read + by_parameter)
+        return found
+
+    def _process(self, field: str) -> tuple[str, Any, slice]:
+        """The name of a field's sites, its basis, and where its weights lie among all."""
+        name = "patches" if self.patchwork else field
+        return name, self.bases[name], column_slices(self.bases)[name]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        patched = f"{prefix}processes.0.table" in state_dict
+        if patched != (self.patchwork is not None):
+            fields, setup = self.problem.solved_first, self._setup()
+            own = [Patchwork(self.problem)] if patched else map(setup.basis, fields)
+            self.processes = nn.ModuleList(own).to(self.device)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _setup(self) -> Setup:
         return Setup(
@@ -243,15 +310,26 @@ class QEP(Solver):
             level.row_units, [s.scale for s in sites.noises], [s.learned for s in sites.noises]
         )
         self.noise.powers.copy_(root.new_tensor([site.power for site in sites.noises]))
-        amplitudes, size = self._amplitudes(), len(root)
+        self.noise.powers[0] *= level.dilution
+        amplitudes, powers = self._amplitudes(), [site.power for site in sites.priors.values()]
+        self._anchor(level.unknowns / amplitudes, root / amplitudes[:, None], stride, powers)
+
+    def _adopt_patches(self, bars: Bars) -> None:
+        patchwork = Patchwork(self.problem, bars).to(self.device)
+        self.processes, ones = nn.ModuleList([patchwork]), self.scales.new_ones(len(patchwork))
+        self.scales.copy_(bars.scales)
+        self.noise.requires_grad_(False)
+        self._anchor(0 * ones, ones.diag(), 0.0, [1.0])
+
+    def _anchor(self, mean: Tensor, root: Tensor, stride: float, powers: list[float]) -> None:
         # New objects, so that an optimiser does not apply its old state to the new shapes.
-        self.shift, self.log_spread = (nn.Parameter(root.new_zeros(size)) for _ in range(2))
-        self.mixing = nn.Parameter(root.new_zeros(size, size))
+        self.shift, self.log_spread = (nn.Parameter(torch.zeros_like(mean)) for _ in range(2))
+        self.mixing = nn.Parameter(root.new_zeros(root.shape))
         self.fill(
-            anchor=level.unknowns / amplitudes,
-            root=(root / amplitudes[:, None]).contiguous(),
+            anchor=mean,
+            root=root.contiguous(),
             stride=root.new_tensor(stride),
-            powers=root.new_tensor([site.power for site in sites.priors.values()]),
+            powers=root.new_tensor(powers),
         )
 
     def _limit_spare_amplitudes(self, check: Check) -> None:
@@ -287,6 +365,7 @@ class QEP(Solver):
     def _spare_sites(self) -> Latents:
         sites = {}
         for field, basis in self.bases.items():
-            law = dist.Normal(0, self.anchor.new_ones(len(basis.spare_points))).to_event(1)
-            sites[f"spare_weights.{field}"] = pyro.sample(f"spare_weights.{field}", law)
+            if len(basis.spare_points):
+                law = dist.Normal(0, self.anchor.new_ones(len(basis.spare_points))).to_event(1)
+                sites[f"spare_weights.{field}"] = pyro.sample(f"spare_weights.{field}", law)
         return sites

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..pde import Problem
 from ..pde.units import rms
 from ..solvers.check import MISFIT, missed_data
 from .errors import Check
 from .newton import widened
+from .settings import Settings
 
+UNCONVERGED = "did not converge. Check that the problem has a solution, or give it a guess"
 _POOR = 0.05  # an estimated relative error that deserves a warning
 _UNMET = 3e-3  # a relative residual that does, if it is everywhere and refinement leaves it
 _LOCAL = 0.1  # the evenness below which a residual lies in a few places
@@ -35,17 +38,37 @@ def verdict(check: Check) -> tuple[Tensor, float | None, str | None]:
     elif calibrated and (freed := _freed(check, root)) is not None:
         root, error = freed, 1.0
         trouble = "is not unique. Add conditions that determine every field, or pin a value"
-    elif error is not None and error > _POOR:
-        trouble = f"is unresolved: its estimated error is {error:.0%}. Raise inducing_points"
     elif (excess := sites.excess_misfit()) > MISFIT:
         root, trouble = excess * root, missed_data(excess)
+    if not trouble and error is not None:
+        trouble = inaccuracy(error, check.level.setup.settings, check.level.problem)
     return root, error, trouble
+
+
+def is_open(check: Check) -> bool:
+    """Whether the problem seems to have many solutions."""
+    seen = check.floating() or (check.resolved and _looseness(check))
+    return bool(seen) or check.level.problem.lacks_conditions
+
+
+def inaccuracy(error: float, settings: Settings, problem: Problem) -> str | None:
+    """The trouble with an estimated error, if it is large or more than the user asked for."""
+    fixed = settings.inducing_points is not None
+    remedy = "budget or time_limit" if settings.allows_patches(problem) else "inducing_points"
+    if error > _POOR:
+        return f"is unresolved: its estimated error is {error:.0%}. Raise {remedy}"
+    if error > settings.goal and (settings.tolerance or settings.budget) and not fixed:
+        return (
+            f"did not meet the tolerance of {settings.goal:.2g}: its estimated error is "
+            f"{error:.2g}, which the error bars allow for. Raise tolerance, or {remedy}"
+        )
+    return None
 
 
 def _failure(check: Check) -> str | None:
     physics = check.level.sites.physics
     if not check.level.solution.converged:
-        return "did not converge. Check that the problem has a solution, or give it a guess"
+        return UNCONVERGED
     if physics is None:
         return None
     unmet = physics.learned and check.stalled and check.relative > _UNMET and check.evenness > 0.5
@@ -69,16 +92,23 @@ def _doubted(check: Check, root: Tensor, share: float) -> Tensor:
     return widened(root, torch.cat([*parts, level.problem.priors.spread.to(root)]).diag())
 
 
+def _looseness(check: Check) -> list[float]:
+    """For each field that answers too strongly to a residual, its size over its error bar."""
+    level, floating = check.level, check.floating()
+    noise = level.sites.noises[0].core * level.sites.noises[0].share
+    most = noise * (_LOOSE_IF_CLOSED if level.problem.is_closed else _LOOSE)
+    spreads = {f: float(rms(check.stds[f])) for f in level.problem.solved if f not in floating}
+    return [_size(check, f) / std for f, std in spreads.items() if std > most * level.scales[f]]
+
+
 def _freed(check: Check, root: Tensor) -> Tensor | None:
     """A root as wide as the fields along what the problem leaves open, or ``None`` if nothing is.
 
     The discretisation alone always singles out one solution, so the posterior would not show it.
     """
-    level, floating = check.level, check.floating()
-    noise = level.sites.noises[0].core * level.sites.noises[0].share
-    most = noise * (_LOOSE_IF_CLOSED if level.problem.is_closed else _LOOSE)
-    spreads = {f: float(rms(check.stds[f])) for f in level.problem.solved if f not in floating}
-    loose = [_size(check, f) / std for f, std in spreads.items() if std > most * level.scales[f]]
+    level, floating, loose = check.level, check.floating(), _looseness(check)
+    if level.problem.lacks_conditions:  # what is free may be singular in a hole, and go unseen
+        return _doubted(check, root, 1)
     if loose:
         root = root * max(1, max(loose) / check.inflation)
     constants = root.new_zeros(len(floating), len(root))

@@ -41,12 +41,14 @@ class Outcome:
         fresh: The same at points that the solve has not seen.
         error: The estimated relative error of the solution, where the solver has one.
         trouble: Why the solution is not to be trusted, if it is not.
+        tolerance_met: Whether ``error`` is within the tolerance.
     """
 
     residuals: list[float]
     fresh: list[float]
     error: float | None = None
     trouble: str | None = None
+    tolerance_met: bool | None = None
 
 
 class Solver(Resizable, ABC):
@@ -124,10 +126,7 @@ class Solver(Resizable, ABC):
         if poutine.get_mask() is not False:  # Predictive has no use for the likelihood
             empty = self.scales.new_empty(0)
             parameters = torch.stack([v.to(empty) for v in values], -1) if values else empty
-            placed = self.collocation.placed()
-            self.noise.observe(
-                placed, self.residuals(latents, parameters, placed), self.residual_law
-            )
+            self.observe(latents, parameters)
         if x is None:
             return None
         read, points = self.problem.names.derivative(field), self.checked(x)
@@ -141,6 +140,11 @@ class Solver(Resizable, ABC):
             return pyro.sample(
                 "y", dist.Normal(mean, size / 100), obs=self.checked_values(y, points)
             )
+
+    def observe(self, latents: Latents, parameters: Tensor) -> None:
+        """The model's observed sites."""
+        placed = self.collocation.placed()
+        self.noise.observe(placed, self.residuals(latents, parameters, placed), self.residual_law)
 
     def sample(
         self,

@@ -12,7 +12,7 @@ class CalibrationWarning(RuntimeWarning):
 
 
 class UnresolvedWarning(RuntimeWarning):
-    """A PDE solve did not converge, or does not meet its equation at fresh points."""
+    """A PDE solve did not converge, or does not meet its equation or its tolerance."""
 
 
 @dataclass
@@ -33,6 +33,7 @@ class History:
         seconds: The wall-clock time.
         error: The estimated relative error of a :class:`QEP` that its equation determines.
         resolved: False if a PDE solve ended with an :class:`UnresolvedWarning`.
+        tolerance_met: Whether ``error`` is within the solver's tolerance, where there is one.
     """
 
     train: list[float] = field(default_factory=list)
@@ -45,3 +46,4 @@ class History:
     seconds: float = 0.0
     error: float | None = None
     resolved: bool = True
+    tolerance_met: bool | None = None

@@ -37,6 +37,7 @@ def solve(
         best_epoch=len(outcome.fresh),
         error=outcome.error,
         resolved=outcome.trouble is None,
+        tolerance_met=outcome.tolerance_met,
     )
 
 

@@ -1,0 +1,107 @@
+"""Refining patches until the error is small enough or the budget is spent."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from ..level import Level
+from .bars import Bars
+from .budget import Budget
+from .marking import Marks, following, shortfall
+from .partition import Fields, Partition
+from .starts import eased, marched
+from .system import PatchSystem
+
+Report = Callable[[float, float], None]  # the residual at a solve's own points and at fresh ones
+_DEGREES = {1: 14, 2: 10, 3: 6, 4: 4}  # by the number of axes
+_ROUNDS, _STEPS = 80, 12
+_GROWTH = 1.5  # of the patches in a round
+_FUTILE = 50  # patches, summed over rounds in a row whose steps did not converge
+_POOR = 0.01  # an error at which another start is worth a try
+
+
+def adapted(level: Level, started: float, report: Report) -> Bars | None:
+    """The best solution on patches of a level's problem, if the budget is enough for one."""
+    problem, settings, units = level.problem, level.setup.settings, level.setup.units
+    whole = Partition.whole(problem, _DEGREES[len(problem.domain.axes)], level.setup.device)
+    budget = Budget(settings.most_weights(problem) / whole.size, settings.time_limit, started)
+    sizes = whole.lower.new_tensor([units.scales[field] for field in problem.fields])
+    best: Bars | None = None
+    for system in _starts(level, whole, sizes, budget) if budget.patches >= 1 else []:
+        bars = _improved(system, sizes, settings.goal, settings.tolerance is None, budget, report)
+        best = best if best and best.error <= bars.error else bars
+        if best.error < max(_POOR, settings.goal) or budget.elapsed() > 0.5:
+            break
+    return best
+
+
+def _starts(
+    level: Level, whole: Partition, sizes: torch.Tensor, budget: Budget
+) -> Iterator[PatchSystem]:
+    """Rough solutions: the usual one, and for a nonlinear problem a more careful one."""
+    problem = level.problem
+
+    def fields(function: Callable[[str, torch.Tensor], torch.Tensor]) -> Fields:
+        return lambda points, _: torch.stack(
+            [function(field, problem.domain.from_unit(points)) for field in problem.fields], 1
+        )
+
+    def fitting(start: Callable[[Budget], Partition]) -> PatchSystem:
+        share = budget
+        while True:
+            partition = start(share)
+            system = PatchSystem(partition, partition.spreads().maximum(1e-3 * sizes))
+            if budget.holds(system) or len(partition) == 1:
+                return system
+            share = replace(share, patches=min(share.patches, len(partition)) / 2)
+
+    guess, axis = whole.fitted(fields(level.guess)), problem.time_axis
+    if axis is not None:
+        yield fitting(lambda share: marched(guess, axis, sizes, 1e-4, share))
+        if not level.solution.linear:
+            yield fitting(lambda share: marched(guess, axis, sizes, 1e-6, share))
+    else:
+        mean = fields(level.mean)
+        yield fitting(lambda share: following(whole, mean, sizes, 1e-3, min(4, share.patches)))
+        if not level.solution.linear:
+            yield fitting(lambda share: eased(guess, sizes, share))
+
+
+def _improved(
+    system: PatchSystem,
+    sizes: torch.Tensor,
+    goal: float,
+    thrifty: bool,
+    budget: Budget,
+    report: Report,
+) -> Bars:
+    """Solve and halve in turn. If ``thrifty``, stop when that has ceased to pay."""
+    per_score, futile, milestone, best = 0.01, 0, (0, math.inf), system
+    for _ in range(_ROUNDS):
+        before = budget.elapsed()
+        marks, partition = Marks.of(system.solve(_STEPS)), system.partition
+        score, count, lasted = float(marks.scores.norm()), len(partition), budget.elapsed() - before
+        report(shortfall(system), marks.fresh)
+        if (system.converged, -shortfall(system) / 3) >= (best.converged, -shortfall(best)):
+            best = system
+        if system.converged and per_score * score < goal:
+            if (bars := Bars.of(system, sizes)).error < goal or not score:
+                return bars
+            per_score = bars.error / score
+        futile = 0 if system.converged else futile + count
+        milestone = (count, score) if score < milestone[1] / 2 else milestone
+        stalled = count > 4 * milestone[0] and score < (1e-3 if thrifty else 1e-10)
+        # The next round and its error bars take about five times as long as this one.
+        late = budget.elapsed() + 5 * lasted > 1
+        room = min(
+            max((_GROWTH - 1) * count, 2 ** partition.lower.shape[1]), budget.patches - count
+        )
+        along = marks.chosen(0.01 * float(marks.scores.max()), room)
+        if futile > _FUTILE or stalled or late or room < count / 20 or not along.any():
+            break
+        system = PatchSystem(partition.halved(along), partition.spreads().maximum(1e-3 * sizes))
+        if not budget.holds(system):
+            break
+    return Bars.of(best, sizes)

@@ -1,0 +1,83 @@
+"""The error bars of a solution on patches."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...pde.units import rms
+from .marking import shortfall
+from .partition import Partition
+from .polynomials import polynomials
+from .system import PatchSystem
+
+_MODES = 24
+_SLOWEST = 0.85  # the most that the finer solve's error is taken to be of this one's
+_STEP_SAFETY = 1.5
+_UNRESOLVED = 1 / 3  # the shortfall at which nothing is known
+_ROUNDING = 1e-14
+
+
+@dataclass(frozen=True)
+class Bars:
+    """A solution, and functions whose sum with standard weights is as large as its error.
+
+    Attributes:
+        partition: The solution.
+        modes: Those functions' weights, ``(patches, fields, features, modes)``.
+        scales: Of the fields.
+        error: The estimated relative error of the worst field.
+        converged: Whether the steps did.
+    """
+
+    partition: Partition
+    modes: Tensor
+    scales: Tensor
+    error: float
+    converged: bool
+
+    @classmethod
+    def of(cls, system: PatchSystem, sizes: Tensor) -> "Bars":
+        """Measure the error by a solve with more features. No field is smaller than its ``sizes``.
+
+        The posterior says where errors are and how they travel, but takes the residual for white
+        noise, which it is not. So the step to the finer solve sets its scale, and is one more mode.
+        """
+        own = system.partition
+        partition = own.with_degree(own.degree + (2 if own.lower.shape[1] < 3 else 1))
+        finer = system.on(partition).solve(6 * system.converged)
+        step = finer.partition.weights - partition.weights
+        ratio = min(shortfall(finer) / max(shortfall(system), 1e-300), _SLOWEST)
+        modes = system.response(system.noise(_MODES)).nan_to_num(0, 0, 0) / _MODES**0.5
+        points, owners, weights = partition.quadrature()
+
+        def sampled(each: Tensor, of: Partition) -> Tensor:
+            return replace(of, weights=each).values(points, owners).square()
+
+        variances = sum(sampled(mode, own) for mode in modes.unbind(3))
+        stds, errors = (weights @ variances).sqrt(), (weights @ sampled(step, partition)).sqrt()
+        errors = (errors / (1 - ratio)).maximum(ratio**2 * stds)
+        magnitudes = (weights @ sampled(own.weights, own)).sqrt().maximum(system.scales)
+        # Far from resolved, both solves are wrong alike. The prior is then all that is known.
+        doubt = min(1, shortfall(system) / _UNRESOLVED) ** 2 if system.converged else 1
+        doubts = 2 * doubt * sizes.maximum(system.scales) + _ROUNDING * magnitudes
+        gains = (errors / stds).nan_to_num(0, 0)
+        # A little of the error is everywhere, wherever the modes happen to put it.
+        typical = gains * (weights @ variances.clamp_min(1e-300).log() / 2).exp()
+        padding = (0, 0, 0, step.shape[2] - modes.shape[2])
+        modes = torch.nn.functional.pad(gains[:, None, None] * modes, padding)
+        modes += _smooth(partition, typical.hypot(doubts))
+        error = float((errors.hypot(doubts) / magnitudes).nan_to_num(math.inf).max())
+        modes = torch.cat([modes, _STEP_SAFETY * step[..., None]], 3)
+        return cls(partition, modes, system.scales, error, system.converged)
+
+
+def _smooth(partition: Partition, sizes: Tensor) -> Tensor:
+    """Modes that are smooth over the whole domain, and add up to ``sizes``."""
+    slow = polynomials(partition.lower.shape[1], 3, sizes.device)
+    draws = torch.randn(len(sizes), _MODES, len(slow), dtype=sizes.dtype, device=sizes.device)
+    draws /= 1 + slow.degrees.square().sum(1)
+    draws *= (sizes / rms(draws.norm(dim=2)) / _MODES**0.5)[:, None, None]
+    found = partition.fitted(lambda points, _: slow.values(points) @ draws.flatten(0, 1).T)
+    return found.weights.unflatten(1, draws.shape[:2]).mT
