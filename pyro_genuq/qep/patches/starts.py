@@ -37,7 +37,8 @@ def marched(whole: Partition, axis: int, scales: Tensor, aim: float, budget: Bud
         end = 1.0 if late or now + 1.3 * length > 1 else now + length
         box = replace(whole, lower=whole.lower.clone(), upper=whole.upper.clone())
         box.lower[:, axis], box.upper[:, axis] = now, end
-        most = max(left / 2 if end < 1 else left, 1)
+        fair = max(left * ((end - now) / (1 - now)) ** 0.5 / 2, 4 * len(past or whole))
+        most = max(min(left / 2, fair) if end < 1 else left, 1)
         first = following(box, _held(past or whole, axis, now), scales, aim / 3, most / 2)
         system, sound = _refined(PatchSystem(first, scales, past), aim, most, budget)
         # Shorter windows must leave enough patches to reach the end.

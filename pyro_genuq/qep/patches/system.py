@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...pde.terms import Linear
 from .elimination import Elimination
 from .joins import Joins
 from .partition import Partition
@@ -17,7 +16,8 @@ from .rows import Rows
 # The prior's precision on a step, and on one in a patch that is partly outside, over its misfit.
 _DAMPING = 1e-10
 _DAMPING_IF_CUT = 1e-3
-_SHORTEST = 0.01  # share of a full step
+_LEAPS = 4
+_SHORTEST = 0.02  # share of a full step
 _SETTLED = 30  # a step, over the residual, that is within the error anyway
 
 
@@ -40,7 +40,7 @@ class PatchSystem:
         self.terms = [Rows(*each, partition, scales, ease) for each in placed_terms(partition)]
         self.elimination = Elimination(partition, self.joins)
         self._owners = [self.joins.owners, *(rows.owners for rows in self.terms)]
-        self.residual = self._weighted(partition, [rows.linear for rows in self.terms])
+        self.residual = self._weighted(partition, [rows.linear.residual for rows in self.terms])
 
     def on(self, partition: Partition) -> "PatchSystem":
         """The same problem on other patches."""
@@ -48,27 +48,22 @@ class PatchSystem:
 
     def solve(self, most_steps: int, enough: float = 0.0) -> "PatchSystem":
         """Step until a further step would hardly help, or could remove no more than ``enough``."""
-        self.converged = False
+        self.converged, bold = False, True
         for _ in range(most_steps if self.residual.isfinite().all() else 0):
-            step, before = self.response(-self.residual[:, None])[..., 0], self.residual.norm()
-            small = bool((step / self.scales[:, None]).norm(dim=2).max() <= _SETTLED * before)
-            share = 2.0
-            while (share := share / 2) > _SHORTEST:
-                trial = replace(self.partition, weights=self.partition.weights + share * step)
-                linear = [rows.linearised(trial) for rows in self.terms]
-                if (residual := self._weighted(trial, linear)).norm() < before:
-                    break
-            else:
-                self.converged = small
-                break
-            change, surprises = replace(trial, weights=share * step), []
-            for rows, state in zip(self.terms, linear, strict=True):
-                surprises.append(rows.weighted(state.residual - rows.foreseen(change)))
-                rows.linear = state
-            self.partition, self.residual, after = trial, residual, float(residual.norm())
-            slow = after > 0.98 * before
-            foreseen = share == 1 and torch.cat(surprises).norm() < max(0.1 * after, enough)
-            self.converged = bool(foreseen or (slow and small))
+            start, step, before = self.partition, self._step(), self.residual.norm()
+            size = (step / self.scales[:, None]).norm(dim=2).max()
+            small, change = bool(size <= _SETTLED * before), replace(start, weights=step)
+            foreseen = self._weighted(start, [rows.foreseen(change) for rows in self.terms])
+            after, share = self._move(start, step), 1.0
+            surprise = (self.residual - foreseen)[len(self.joins.owners) :].norm()
+            if not after < before and bold and not small and size < 1:
+                bold = bool((after := self._leap(before)) < before)
+            while not after < before and share > 0:
+                share = share / 2 if share > _SHORTEST else 0
+                after = self._move(start, share * step.nan_to_num(0, 0, 0))
+            slow = bool(after > 0.98 * before)
+            exact = share == 1 and surprise < max(0.1 * float(after), enough)
+            self.converged = bool(exact or (slow and small))
             if self.converged or slow:
                 break
         return self
@@ -99,9 +94,28 @@ class PatchSystem:
                 total.index_add_(0, rows.owners, rows.weighted(rows.linear.residual).square())
         return total.sqrt().nan_to_num(math.inf)
 
-    def _weighted(self, partition: Partition, linear: list[Linear]) -> Tensor:
-        pairs = zip(self.terms, linear, strict=True)
-        terms = [rows.weighted(state.residual) for rows, state in pairs]
+    def _step(self) -> Tensor:
+        return self.response(-self.residual[:, None])[..., 0]
+
+    def _move(self, start: Partition, step: Tensor) -> Tensor:
+        """Go a step from ``start``, and return the size of the residual there."""
+        self.partition = replace(start, weights=start.weights + step)
+        for rows in self.terms:
+            rows.linear = rows.linearised(self.partition)
+        self.residual = self._weighted(self.partition, [r.linear.residual for r in self.terms])
+        return self.residual.norm()
+
+    def _leap(self, target: Tensor) -> Tensor:
+        """Go on with full steps, back into a curved valley that the last one left."""
+        size = self.residual.norm()
+        for _ in range(_LEAPS if size.isfinite() else 0):
+            last, size = size, self._move(self.partition, self._step())
+            if not target <= size < last:
+                break
+        return size
+
+    def _weighted(self, partition: Partition, residuals: list[Tensor]) -> Tensor:
+        terms = [rows.weighted(own) for rows, own in zip(self.terms, residuals, strict=True)]
         return torch.cat([self.joins.residual(partition.weights), *terms])
 
     def _split(self, residuals: Tensor) -> tuple[Tensor, ...]:
