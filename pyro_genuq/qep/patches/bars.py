@@ -38,17 +38,22 @@ class Bars:
     converged: bool
 
     @classmethod
-    def of(cls, system: PatchSystem, sizes: Tensor) -> "Bars":
+    def of(cls, system: PatchSystem, sizes: Tensor, rival: Partition | None = None) -> "Bars":
         """Measure the error by a solve with more features. No field is smaller than its ``sizes``.
 
         The posterior says where errors are and how they travel, but takes the residual for white
         noise, which it is not. So the step to the finer solve sets its scale, and is one more mode.
+        The step to a ``rival`` solution takes its place if it is longer.
         """
         own = system.partition
         partition = own.with_degree(own.degree + (2 if own.lower.shape[1] < 3 else 1))
         finer = system.on(partition).solve(6 * system.converged)
         step = finer.partition.weights - partition.weights
         ratio = min(shortfall(finer) / max(shortfall(system), 1e-300), _SLOWEST)
+        if rival is not None:
+            other = partition.fitted(lambda at, _: rival.values(at)).weights - partition.weights
+            if other.norm() > step.norm():
+                step, ratio = other, _SLOWEST
         modes = system.response(system.noise(_MODES)).nan_to_num(0, 0, 0) / _MODES**0.5
         points, owners, weights = partition.quadrature()
 
