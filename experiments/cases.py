@@ -20,6 +20,7 @@ class Case:
     problem: Callable[[], gq.pde.Problem]
     truth: Callable[[Tensor], Tensor]
     field: str = "u"
+    resolution: int = 50
 
     def solve(
         self,
@@ -28,23 +29,27 @@ class Case:
         device: str = "cpu",
         epochs: int | None = None,
     ) -> tuple[Solver, Scores]:
-        """Draw the data, fit, and score on a 50 x 50 grid."""
+        """Draw the data, fit, and score on a grid."""
         torch.manual_seed(seed)
         solver = build(self.problem()).to(device)
         history = gq.fit(solver, seed=seed, epochs=None if isinstance(solver, gq.QEP) else epochs)
-        points = solver.problem.domain.grid(50)
-        true, prediction = (
-            self.truth(points).to(device),
-            solver.predict(points, field=self.field, seed=seed),
-        )
-        (lower, upper), error = prediction.interval(0.95), (prediction.mean - true).norm()
-        return solver, {
-            "error": float(error / true.norm()),
-            "coverage": float(((lower <= true) & (true <= upper)).double().mean()),
-            "spread_to_error": float(prediction.std.norm() / error),
+        points = solver.problem.domain.grid(self.resolution)
+        prediction = solver.predict(points, field=self.field, seed=seed)
+        return solver, accuracy(prediction, self.truth(points)) | {
             "seconds": history.seconds,
             "resolved": float(history.resolved),
         }
+
+
+def accuracy(prediction: gq.Prediction, true: Tensor) -> Scores:
+    """The relative error, the coverage of 95% intervals, and the spread over the error."""
+    true = true.to(prediction.mean)
+    (lower, upper), error = prediction.interval(0.95), (prediction.mean - true).norm()
+    return {
+        "error": float(error / true.norm()),
+        "coverage": float(((lower <= true) & (true <= upper)).double().mean()),
+        "spread_to_error": float(prediction.std.norm() / error),
+    }
 
 
 CASES = {

@@ -31,7 +31,7 @@ def untrained(setup: Setup) -> tuple[Level, float]:
 
 
 def refine(setup: Setup, started: float, report: Callable[[Check], None]) -> Check:
-    """Solve level by level, ``report`` each, and return the best. ``started`` is the clock's start."""
+    """Solve level by level, ``report`` each, and return the best. Time counts from ``started``."""
     problem, settings, sizes = setup.problem, setup.settings, resolution.sizes(setup)
     points = problem.domain.interior(500).to(setup.device)
     last: Check | None = None
@@ -73,7 +73,8 @@ def refine(setup: Setup, started: float, report: Callable[[Check], None]) -> Che
                 or late
             ):
                 break
-            if size > sizes[-1] / 6 and _is_hopeless(check, last, sizes) and needs_patches(best):
+            hopeless = size > sizes[-1] / 6 and _is_hopeless(check, last, sizes)
+            if hopeless and needs_patches(best or check):
                 break
         last = check
     assert best is not None

@@ -109,7 +109,7 @@ class Settings:
         return self.budget or {1: 20_000, 2: 80_000}.get(len(problem.domain.axes), 16_000)
 
     def allows_patches(self, problem: Problem) -> bool:
-        """Whether the problem is a forward one, and the user has fixed nothing about its process."""
+        """Whether the problem is a forward one, and the user has left its process free."""
         counts = self.inducing_points, self.collocation_points, self.boundary_points
         fixed = (self.kernel, *counts, self.lengthscale, self.amplitude, self.noise)
         free = all(each is None for each in fixed) and self.likelihood == "joint"

@@ -130,7 +130,7 @@ class QEP(Solver):
 
     @property
     def bases(self) -> dict[str, Any]:
-        """Each field's kernel and inducing points or, under ``"patches"``, what all fields share."""
+        """Each field's kernel and inducing points or, under ``"patches"``, what they all share."""
         names = ["patches"] if self.patchwork else self.problem.solved_first
         return dict(zip(names, self.processes, strict=True))
 

@@ -60,7 +60,7 @@ class Bars:
         def sampled(each: Tensor, of: Partition) -> Tensor:
             return replace(of, weights=each).values(points, owners).square()
 
-        variances = sum(sampled(mode, own) for mode in modes.unbind(3))
+        variances = torch.stack([sampled(mode, own) for mode in modes.unbind(3)]).sum(0)
         stds, errors = (weights @ variances).sqrt(), (weights @ sampled(step, partition)).sqrt()
         errors = (errors / (1 - ratio)).maximum(ratio**2 * stds)
         magnitudes = (weights @ sampled(own.weights, own)).sqrt().maximum(system.scales)

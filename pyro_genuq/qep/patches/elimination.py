@@ -13,7 +13,7 @@ from .partition import Partition
 
 
 class _Front(NamedTuple):
-    """One factorisation. Its unknowns are first those that it eliminates, then those it passes on."""
+    """One factorisation. Its unknowns are those that it eliminates, then those it passes on."""
 
     children: tuple[int, ...]  # none for a patch's own front
     places: tuple[Tensor, ...]  # among its unknowns, of each child's
@@ -35,7 +35,7 @@ class Elimination:
         self._own, self._fronts = partition.weights[0].numel(), list[_Front]()
         links, owners = joins.links.cpu().numpy(), joins.owners.cpu().numpy()
         starts = np.searchsorted(owners, np.arange(1, len(partition)))
-        self._open = []
+        self._open: list[np.ndarray] = []
         for patch, own in enumerate(np.split(links, starts)):
             weights = patch * self._own + np.arange(self._own)
             self._add((), [partition.size + own[own >= 0]], weights)
@@ -51,7 +51,7 @@ class Elimination:
         Args:
             blocks: Each patch's rows and their right-hand sides. Rows with links come first.
         """
-        passed, kept = {}, []
+        passed, kept = dict[int, Tensor](), []
         patches = iter(blocks)
         for index, front in enumerate(self._fronts):
             size, done = len(front.unknowns), front.eliminated

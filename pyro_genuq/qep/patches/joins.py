@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...pde.domain import with_column
 from ...pde import Box
+from ...pde.domain import with_column
 from .partition import Partition
 from .polynomials import dense, gauss, polynomials, wavenumber
 

@@ -91,8 +91,9 @@ class Partition:
         )
 
     def __add__(self, other: "Partition") -> "Partition":
-        names = ("lower", "upper", "weights")
-        return replace(self, **{n: torch.cat([getattr(self, n), getattr(other, n)]) for n in names})
+        lower, upper = torch.cat([self.lower, other.lower]), torch.cat([self.upper, other.upper])
+        weights = torch.cat([self.weights, other.weights])
+        return replace(self, lower=lower, upper=upper, weights=weights)
 
     @property
     def polynomials(self) -> Polynomials:

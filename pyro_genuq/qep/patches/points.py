@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from ...pde.domain import Rule, Scatter

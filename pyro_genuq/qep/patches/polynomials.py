@@ -57,7 +57,7 @@ class Polynomials:
         return self.features(points, [(0,) * self.axes])[0]
 
     def tails(self, weights: Tensor) -> Tensor:
-        """``(..., axes)``: how much of ``(..., features)`` is in the last degrees along each axis."""
+        """``(..., axes)``: how much of ``(..., features)`` is in each axis's last degrees."""
         squares = self.degrees.square().to(weights)
         radii = squares.sum(1, keepdim=True)
         shares = (radii > (self.degree - 1.5) ** 2) * squares / radii.clamp_min(1)

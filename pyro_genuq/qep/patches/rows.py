@@ -102,7 +102,7 @@ class Rows:
                 yield own.flatten(0, 1)
 
     def _gains(self, partition: Partition, scales: Tensor, degrees: Tensor) -> Tensor:
-        """``(rows, patches, features)``: the residual that features of those degrees would cause."""
+        """``(rows, patches, features)``: the residual that features of those degrees cause."""
         reads, slopes, (_, owners, weights, _) = self.term.reads, self.linear.by_read, self.scatter
         sums = slopes.new_zeros(*slopes.shape[:2], len(partition))
         sums.index_add_(2, owners, weights * slopes.square())
