@@ -81,7 +81,8 @@ def _improved(
     per_score, futile, milestone, best = 0.01, 0, (0, math.inf), system
     for _ in range(_ROUNDS):
         before = budget.elapsed()
-        marks, partition = Marks.of(latest := system.solve(_STEPS)), system.partition
+        latest = system if system.solve(_STEPS).converged else system.crawl(_STEPS)
+        marks, partition = Marks.of(system), system.partition
         score, count, lasted = float(marks.scores.norm()), len(partition), budget.elapsed() - before
         report(shortfall(system), marks.fresh)
         if (system.converged, -shortfall(system) / 3) >= (best.converged, -shortfall(best)):
@@ -104,5 +105,9 @@ def _improved(
         system = PatchSystem(partition.halved(along), partition.spreads().maximum(1e-3 * sizes))
         if not budget.holds(system):
             break
-    closer = latest is not best and shortfall(latest) < shortfall(best)  # but did not converge
-    return Bars.of(best, sizes, latest.partition if closer else None)
+    closer = latest is not best and shortfall(latest) < 3 * shortfall(best)  # but unconverged
+    bars = Bars.of(best, sizes, latest.partition if closer else None)
+    if futile > _FUTILE and bars.error > _POOR:  # a false minimum, which finer steps cannot leave
+        best.converged = False
+        return Bars.of(best, sizes)
+    return bars

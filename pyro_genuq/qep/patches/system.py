@@ -17,6 +17,7 @@ from .rows import Rows
 _DAMPING = 1e-10
 _DAMPING_IF_CUT = 1e-3
 _LEAPS = 4
+_CRAWL = 0.3  # the longest such step in any patch, over the field's scale
 _SHORTEST = 0.02  # share of a full step
 _SETTLED = 30  # a step, over the residual, that is within the error anyway
 
@@ -51,7 +52,7 @@ class PatchSystem:
         self.converged, bold = False, True
         for _ in range(most_steps if self.residual.isfinite().all() else 0):
             start, step, before = self.partition, self._step(), self.residual.norm()
-            size = (step / self.scales[:, None]).norm(dim=2).max()
+            size = self._size(step)
             small, change = bool(size <= _SETTLED * before), replace(start, weights=step)
             foreseen = self._weighted(start, [rows.foreseen(change) for rows in self.terms])
             after, share = self._move(start, step), 1.0
@@ -66,6 +67,25 @@ class PatchSystem:
             self.converged = bool(exact or (slow and small))
             if self.converged or slow:
                 break
+        return self
+
+    def crawl(self, most_steps: int) -> "PatchSystem":
+        """Take short steps for as long as the full step shrinks, whatever the residual does.
+
+        A thin front that is a few widths off can reach its place no other way. If this does not end
+        in a lower residual, it is undone.
+        """
+        start, before, shortest = self.partition, self.residual.norm(), math.inf
+        for _ in range(most_steps if before.isfinite() else 0):
+            size = self._size(step := self._step())
+            if not _CRAWL / 10 < size < 1.5 * shortest:
+                break
+            shortest = min(shortest, float(size))
+            self._move(self.partition, (_CRAWL / size).clamp_max(1) * step)
+        if self.solve(3).residual.norm() < before:
+            return self
+        self.converged = False
+        self._move(start, torch.zeros_like(start.weights))
         return self
 
     def response(self, residuals: Tensor) -> Tensor:
@@ -96,6 +116,9 @@ class PatchSystem:
 
     def _step(self) -> Tensor:
         return self.response(-self.residual[:, None])[..., 0]
+
+    def _size(self, step: Tensor) -> Tensor:
+        return (step / self.scales[:, None]).norm(dim=2).max()
 
     def _move(self, start: Partition, step: Tensor) -> Tensor:
         """Go a step from ``start``, and return the size of the residual there."""
