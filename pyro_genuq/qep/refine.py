@@ -84,7 +84,7 @@ def refine(setup: Setup, started: float, report: Callable[[Check], None]) -> Che
 def needs_patches(check: Check) -> bool:
     """Whether the problem may go on to patches, and would gain by it."""
     settings, problem = check.level.setup.settings, check.level.problem
-    done = check.resolved and check.error < settings.goal
+    done = check.resolved and check.error < settings.kernel_goal(problem)
     return settings.allows_patches(problem) and not (done or is_open(check))
 
 
@@ -96,7 +96,7 @@ def _is_hopeless(check: Check, last: Check, sizes: list[int]) -> bool:
         for size in (*(len(level.setup.finest(c.level.bases)) for c in (last, check)), sizes[-1])
     )
     gain = min(check.gain_over(last), 1) ** ((finest - fine) / max(fine - coarse, 1e-3))
-    return check.error * gain > _PATIENCE * level.setup.settings.goal
+    return check.error * gain > _PATIENCE * level.setup.settings.kernel_goal(level.problem)
 
 
 def _is_astray(check: Check, last: Check | None) -> bool:

@@ -97,6 +97,10 @@ class Settings:
         """The relative error at which refinement ends."""
         return self.tolerance or 1e-7
 
+    def kernel_goal(self, problem: Problem) -> float:
+        """The error above which patches take over. They cost far more with each further axis."""
+        return self.tolerance or {3: 1e-4, 4: 1e-3}.get(len(problem.domain.axes), self.goal)
+
     def most_inducing(self, problem: Problem) -> int:
         """The most inducing points for one field."""
         total = {1: 400, 2: 1400}.get(len(problem.domain.axes), 2000)

@@ -81,7 +81,8 @@ def _improved(
     per_score, futile, milestone, best = 0.01, 0, (0, math.inf), system
     for _ in range(_ROUNDS):
         before = budget.elapsed()
-        latest = system if system.solve(_STEPS).converged else system.crawl(_STEPS)
+        if not system.solve(_STEPS).converged:
+            system.crawl(_STEPS)
         marks, partition = Marks.of(system), system.partition
         score, count, lasted = float(marks.scores.norm()), len(partition), budget.elapsed() - before
         report(shortfall(system), marks.fresh)
@@ -94,19 +95,21 @@ def _improved(
         futile = 0 if system.converged else futile + count
         milestone = (count, score) if score < milestone[1] / 2 else milestone
         stalled = count > 4 * milestone[0] and score < (1e-3 if thrifty else 1e-10)
-        # The next round and its error bars take about five times as long as this one.
-        late = budget.elapsed() + 5 * lasted > 1
         room = min(
             max((_GROWTH - 1) * count, 2 ** partition.lower.shape[1]), budget.patches - count
         )
         along = marks.chosen(0.01 * float(marks.scores.max()), room)
-        if futile > _FUTILE or stalled or late or room < count / 20 or not along.any():
+        if futile > _FUTILE or stalled or room < count / 20 or not along.any():
             break
-        system = PatchSystem(partition.halved(along), partition.spreads().maximum(1e-3 * sizes))
-        if not budget.holds(system):
+        finer = partition.halved(along)
+        # The next round's time grows at most with the square, and its error bars take longer.
+        if budget.elapsed() + 2.2 * (len(finer) / count) ** 2 * lasted > 1:
             break
-    closer = latest is not best and shortfall(latest) < 3 * shortfall(best)  # but unconverged
-    bars = Bars.of(best, sizes, latest.partition if closer else None)
+        if not budget.holds(ahead := PatchSystem(finer, partition.spreads().maximum(1e-3 * sizes))):
+            break
+        system = ahead
+    closer = system is not best and shortfall(system) < 3 * shortfall(best)  # but unconverged
+    bars = Bars.of(best, sizes, system.partition if closer else None)
     if futile > _FUTILE and bars.error > _POOR:  # a false minimum, which finer steps cannot leave
         best.converged = False
         return Bars.of(best, sizes)
