@@ -35,8 +35,8 @@ def test_summaries_and_predictive_checks_work(kind, az):
     data = gq.to_arviz(method, x.numpy(), y.numpy(), num_samples=60, seed=0, **labels)
     np.testing.assert_array_equal(data.observed_data["y"].sel(gauge="b"), y[:, 1])
     np.testing.assert_array_equal(data.constant_data["x"], x)
-    mean = az.summary(data).loc["layers.2.bias[1]", "mean"]
-    assert float(mean) == pytest.approx(method.net.layers[2].bias[1].item(), abs=0.05)
+    mean, sd = az.summary(data).loc["layers.2.bias[1]", ["mean", "sd"]].astype(float)
+    assert mean == pytest.approx(method.net.layers[2].bias[1].item(), abs=0.02 + sd)
     (az.plot_ppc if az.__version__.startswith("0.") else az.plot_ppc_dist)(data)
 
 

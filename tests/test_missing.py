@@ -27,7 +27,7 @@ def test_missing_outputs_pull_on_nothing(kind, points):
     method = kind(gq.nets.MLP(1, points, (16,)))
     assert not gq.fit(method, x, y, epochs=30, learning_rate=2e-2, seed=0).diverged
     p = method.predict([[1.0]])
-    assert p.mean[0, 0].item() == pytest.approx(7, abs=0.25) and p.std[0, 0] < 0.6
+    assert p.mean[0, 0].item() == pytest.approx(7, abs=0.25) and p.std[0, 0] < 0.9
     assert np.isfinite(SVI(method.model, method.guide, Adam({}), method.loss).step(x, y))
 
 

@@ -15,7 +15,18 @@ from test_qep import columns, judged, rms, solved
 from torch import exp, pi, sin, tanh
 
 import pyro_genuq as gq
-from models import allen_cahn, burgers, charge, eikonal, fronts, holes, kdv, kovasznay, wave
+from models import (
+    allen_cahn,
+    burgers,
+    charge,
+    eikonal,
+    elliptic,
+    fronts,
+    holes,
+    kdv,
+    kovasznay,
+    wave,
+)
 from pyro_genuq.pde import Box, Condition, Periodic, Problem
 from pyro_genuq.qep import streaming
 from pyro_genuq.qep.patches import budget
@@ -170,6 +181,13 @@ def test_refinement_stops_at_the_limits_on_memory_and_time(monkeypatch):
     ticks = itertools.count(0, 100)
     monkeypatch.setattr(budget.Budget, "elapsed", lambda self: next(ticks) / 3000)
     assert patches() < 100
+
+
+def test_small_patches_do_not_hide_an_equation_that_is_nowhere_met():
+    solver = gq.QEP(elliptic.problem(outliers=0.05), budget=10_000)
+    with pytest.warns(gq.UnresolvedWarning):
+        gq.fit(solver, seed=0)
+    assert judged(solver, elliptic.truth)[1] > 0.9
 
 
 @pytest.mark.parametrize("model", [charge, fronts, kdv, kovasznay, wave])

@@ -73,10 +73,18 @@ def test_the_roles_of_fields_follow_from_the_statement():
         (lambda: Problem(SQUARE, observations=Observations("u", [[0, 2]], [1])), "outside"),
         (lambda: Problem(SQUARE, observations=Observations("u", [[0, 0]], [1, 2])), "one for each"),
         (lambda: Observations("u", [[0, 0]], [1], noise=-1), "standard deviation"),
+        (lambda: gq.QEP(Problem(SQUARE, laplace), collocation_points=10**8), "10,000,000"),
+        (lambda: gq.QEP(Problem(SQUARE, laplace), budget=9, inducing_points=9), "only one"),
+        (lambda: gq.QEP(Problem(SQUARE, laplace), time_limit=0), "time_limit must be"),
         (lambda: gq.QEP(Problem(SQUARE, laplace), q=0), "q must be positive"),
         (lambda: gq.QEP(Problem(SQUARE, laplace), kernel="cubic"), "Unknown kernel"),
         (lambda: gq.QEP(Problem(SQUARE, laplace), noise=(1, 2, 3)), "noise must be"),
-        (lambda: gq.QEP(Problem(SQUARE, laplace), collocation_points=10**7), "GB"),
+        (
+            lambda: gq.QEP(
+                Problem(SQUARE, laplace, [Condition(lambda s: s.u)]), boundary_points=10**6
+            ),
+            "GB",
+        ),
         (lambda: gq.QEP(Problem(SQUARE, laplace), inducing_points=10**5), "limit is 6000"),
         (lambda: gq.QEP(Problem(SQUARE, lambda s: s.u_xxx), kernel="matern52"), "lacks.*u_xxx"),
         (lambda: gq.QEP(Problem(SQUARE, lambda s: s.u - (s.x - 0.5).log())), "equation is NaN"),

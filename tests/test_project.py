@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -11,10 +12,13 @@ import numpy as np
 import pytest
 import torch
 from matplotlib import pyplot
+from scipy.io import savemat
 
 from experiments import (
+    collocation,
     conformal,
     elu,
+    hard_pdes,
     operators,
     outliers,
     pdes,
@@ -25,7 +29,7 @@ from experiments import (
     viscosity,
 )
 from experiments.runs import METHODS
-from models import advection, periodic
+from models import advection, burgers, periodic
 from models import elu as elu_model
 
 ROOT = Path(__file__).parents[1]
@@ -130,6 +134,14 @@ def test_the_pde_experiments_write_their_metrics(tmp_path, monkeypatch):
     monkeypatch.setattr(q_sweep, "COUNTS", (200,))
     found = metrics(q_sweep, "--problems", "burgers")
     assert found["burgers/joint/q=1.0"]["error"] < 0.027 and (tmp_path / "convergence.png").exists()
+    monkeypatch.setitem(outliers.SOLVERS, "q=2", partial(outliers.SOLVERS["q=2"], budget=2000))
     found = metrics(outliers, "--problems", "elliptic")
     assert 5 * found["elliptic/5%/pointwise"]["error"] < found["elliptic/5%/q=2"]["error"]
     assert 0.09 < metrics(viscosity)["viscosity"]["lower"] < 0.11
+    found = metrics(collocation, "--inducing-points", "200", "--points", "3000")
+    assert found["3000"]["error"] < 0.03 < found["3000"]["peak_gb"]
+    x, t = torch.linspace(-1, 1, 40).double(), torch.linspace(0, 1, 7).double()
+    u = burgers.truth(torch.cartesian_prod(x, t), 0.01 / torch.pi).view(40, 7)
+    savemat(tmp_path / "burgers_shock.mat", {"x": x[:, None], "t": t[:, None], "usol": u})
+    found = metrics(hard_pdes, "--problems", "shock", "--budgets", "500", "--data", str(tmp_path))
+    assert found["shock/burgers_shock.mat"]["error"] < 2.4e-4 < found["shock/budget=500"]["error"]

@@ -112,11 +112,17 @@ def test_rows_without_targets_are_not_held_out_and_few_rows_are_reported():
 
 
 def test_near_copies_need_groups_for_honest_intervals():
-    x, y = torch.randn(440, 6), torch.randn(440)
-    copies = [values[:40].repeat_interleave(8, 0) for values in (x, y, torch.arange(440))]
-    method = gq.GenUQ(gq.nets.MLP(6, (), (32,)), num_particles=4)
-    gq.fit(method, copies[0], copies[1], split=copies[2], validation=0.3, epochs=30, seed=0)
-    assert gq.diagnostics.coverage(method.sample(x[40:], 200), y[40:], 0.9) > 0.8
+    x, y = torch.randn(500, 20), torch.randn(500)
+    copies = [values[:100].repeat_interleave(4, 0) for values in (x, y, torch.arange(500))]
+
+    def coverage(split, seed):
+        method = gq.GenUQ(gq.nets.MLP(20, (), (32,)), num_particles=4)
+        gq.fit(method, copies[0], copies[1], split=split, validation=0.4, epochs=30, seed=seed)
+        return gq.diagnostics.coverage(method.sample(x[100:], 200), y[100:], 0.9)
+
+    # Forty held-out groups leave one fit's coverage uncertain by about 0.05.
+    grouped = sum(coverage(copies[2], seed) for seed in range(3)) / 3
+    assert grouped > 0.8 and grouped > coverage("random", 0) + 0.05
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...pde.terms import Placed
 from ...pde.units import rms
+from ...solvers.check import UNRESOLVED, relative_residual
 from .marking import shortfall
 from .partition import Partition
 from .polynomials import polynomials
@@ -28,7 +30,7 @@ class Bars:
         modes: Those functions' weights, ``(patches, fields, features, modes)``.
         scales: Of the fields.
         error: The estimated relative error of the worst field.
-        converged: Whether the steps did.
+        converged: Whether the steps did, to something that meets the equation.
     """
 
     partition: Partition
@@ -47,7 +49,8 @@ class Bars:
         """
         own = system.partition
         partition = own.with_degree(own.degree + (2 if own.lower.shape[1] < 3 else 1))
-        finer = system.on(partition).solve(6 * system.converged)
+        converged = system.converged and _meets_equation(own, system.scales)
+        finer = system.on(partition).solve(6 * converged)
         step = finer.partition.weights - partition.weights
         ratio = min(shortfall(finer) / max(shortfall(system), 1e-300), _SLOWEST)
         if rival is not None:
@@ -65,7 +68,7 @@ class Bars:
         errors = (errors / (1 - ratio)).maximum(ratio**2 * stds)
         magnitudes = (weights @ sampled(own.weights, own)).sqrt().maximum(system.scales)
         # Far from resolved, both solves are wrong alike. The prior is then all that is known.
-        doubt = min(1, shortfall(system) / _UNRESOLVED) ** 2 if system.converged else 1
+        doubt = min(1, shortfall(system) / _UNRESOLVED) ** 2 if converged else 1
         doubts = 2 * doubt * sizes.maximum(system.scales) + _ROUNDING * magnitudes
         gains = (errors / stds).nan_to_num(0, 0)
         # A little of the error is everywhere, wherever the modes happen to put it.
@@ -75,7 +78,18 @@ class Bars:
         modes += _smooth(partition, typical.hypot(doubts))
         error = float((errors.hypot(doubts) / magnitudes).nan_to_num(math.inf).max())
         modes = torch.cat([modes, _STEP_SAFETY * step[..., None]], 3)
-        return cls(partition, modes, system.scales, error, system.converged)
+        return cls(partition, modes, system.scales, error, converged)
+
+
+def _meets_equation(partition: Partition, scales: Tensor) -> bool:
+    """Whether it holds outside thin features. Small patches alone make weighted residuals small."""
+    problem = partition.problem
+    assert problem.equation is not None
+    placed = Placed(problem.equation, problem.domain.interior(1000).to(scales))
+    unit = problem.domain.to_unit(placed.points)
+    values = partition.read(placed.term.reads, unit, partition.locate(unit))
+    sizes = dict(zip(problem.fields, scales.tolist(), strict=True))
+    return relative_residual(problem, [placed], [values], scales[:0], sizes, True) < UNRESOLVED
 
 
 def _smooth(partition: Partition, sizes: Tensor) -> Tensor:
