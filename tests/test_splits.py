@@ -112,17 +112,18 @@ def test_rows_without_targets_are_not_held_out_and_few_rows_are_reported():
 
 
 def test_near_copies_need_groups_for_honest_intervals():
-    x, y = torch.randn(500, 20), torch.randn(500)
-    copies = [values[:100].repeat_interleave(4, 0) for values in (x, y, torch.arange(500))]
-
-    def coverage(split, seed):
+    def coverage(grouped, seed):
+        torch.manual_seed(seed)
+        x, y = torch.randn(500, 20), torch.randn(500)
+        *copies, groups = (v[:100].repeat_interleave(4, 0) for v in (x, y, torch.arange(500)))
         method = gq.GenUQ(gq.nets.MLP(20, (), (32,)), num_particles=4)
-        gq.fit(method, copies[0], copies[1], split=split, validation=0.4, epochs=30, seed=seed)
+        split = groups if grouped else "random"
+        gq.fit(method, *copies, split=split, validation=0.4, epochs=30, seed=seed)
         return gq.diagnostics.coverage(method.sample(x[100:], 200), y[100:], 0.9)
 
     # Forty held-out groups leave one fit's coverage uncertain by about 0.05.
-    grouped = sum(coverage(copies[2], seed) for seed in range(3)) / 3
-    assert grouped > 0.8 and grouped > coverage("random", 0) + 0.05
+    honest, leaky = (sum(coverage(way, seed) for seed in range(3)) / 3 for way in (True, False))
+    assert honest > 0.8 and honest > leaky + 0.03
 
 
 @pytest.mark.parametrize(
