@@ -46,6 +46,11 @@ class Placed:
     points: Tensor
     normals: Tensor | None = None
 
+    def __getitem__(self, at: Tensor | slice) -> "Placed":
+        return Placed(
+            self.term, self.points[at], None if self.normals is None else self.normals[at]
+        )
+
     def residual(self, values: Tensor, parameters: Tensor) -> Tensor:
         """``(rows, n)``, from the reads, ``(reads, n)``, and ``(parameters,)``."""
         return self._call(self._reader(values), self._spread(parameters))

@@ -63,14 +63,14 @@ def rms(values: Tensor) -> Tensor:
     return values.square().mean(-1).sqrt()
 
 
-def estimate_units(problem: Problem, device: torch.device) -> Units:
+def estimate_units(problem: Problem, device: torch.device, count: int = 256) -> Units:
     """Guess each field's size from the data or, failing that, by balancing the terms it is in.
 
     Sizes spread from field to field: one that is known sets the size of a term, which sets those of
     the other fields in it.
     """
     collocation = Collocation(problem).to(device)
-    collocation.draw(256, [64] * len(problem.domain.axes))
+    collocation.draw(count, [count // 4] * len(problem.domain.axes))
     placed, like = collocation.placed(), collocation.points
     parameters = problem.priors.values(problem.priors.centre.to(like))
     waves = dict.fromkeys(problem.fields, (_WAVENUMBER / problem.domain.lengths).tolist())

@@ -14,6 +14,7 @@ from .system import System
 
 _FRESH = 1000  # points
 _SAFETY, _SAFETY_NEAR_ROUNDING = 2.0, 2.5
+_MISSED = 100
 _ROUGH = 0.02  # a relative residual
 _LEAP = 0.075  # one level's residual over the last one's
 _SLOWEST = 0.85  # the most that one level's error is taken to be of the last one's
@@ -34,6 +35,7 @@ class Check:
         inflation: The factor by which those must grow to cover the discretisation error.
         error: The estimated relative error of the solved fields.
         stalled: Whether the residuals are no smaller than the coarser level's.
+        missed: Where the level has overlooked a narrow feature, if it has.
     """
 
     level: Level
@@ -46,6 +48,7 @@ class Check:
     inflation: float = 1.0
     error: float = math.inf
     stalled: bool = False
+    missed: list[float] | None = None
 
     @classmethod
     def of(cls, level: Level, points: Tensor) -> "Check":
@@ -83,7 +86,19 @@ class Check:
         as_stated = (
             physics is not None and not physics.learned and self._size(self.residuals) < MISFIT
         )
-        return self.level.solution.converged and (self.relative < UNRESOLVED or as_stated)
+        meets = (self.relative < UNRESOLVED or as_stated) and self.missed is None
+        return self.level.solution.converged and meets
+
+    def inspect(self, spots: list[Placed]) -> None:
+        """Note a spot whose residual is far beyond all of its term's at the fresh points."""
+        level = self.level
+        for each in [] if level.sites.robust else spots:  # to which such a spot is an outlier
+            (found,) = System(level.problem, level.bases, [each]).residuals(level.unknowns)
+            index = level.problem.terms.index(each.term)
+            usual = self.residuals[index].abs().amax(1) + 1e-12 * level.row_units[index]
+            excess, at = (found.abs() / usual[:, None]).amax(0).max(0)
+            if excess > _MISSED:
+                self.missed = each.points[at].tolist()
 
     def calibrate(self, coarser: "Check | None") -> None:
         """Set the inflation of the error bars, and estimate the error."""
@@ -124,15 +139,16 @@ class Check:
             needed ** (0.25 + 0.75 * ratio / _LEAP) if coarser.relative > _ROUGH / 10 else needed,
         )
 
-    def floating(self) -> list[str]:
-        """The solved fields to which any constant can be added."""
+    def floating(self, pinned: bool = True) -> list[str]:
+        """The solved fields that can take any constant, with observations or without."""
         pairs = list(
             zip(self.fresh.placed, self.fresh.linearised(self.level.unknowns), strict=True)
         )
 
         def notices(field: str, each: Placed, state: Linear) -> bool:
             plain = [read.field == field and not any(read.orders) for read in each.term.reads]
-            return bool(state.by_read[:, plain].sum(1).any())
+            counts = pinned or each.term.points is None
+            return counts and bool(state.by_read[:, plain].sum(1).any())
 
         solved = self.level.problem.solved
         return [field for field in solved if not any(notices(field, *pair) for pair in pairs)]

@@ -85,7 +85,12 @@ def needs_patches(check: Check) -> bool:
     """Whether the problem may go on to patches, and would gain by it."""
     settings, problem = check.level.setup.settings, check.level.problem
     done = check.resolved and check.error < settings.kernel_goal(problem)
-    return settings.allows_patches(problem) and not (done or is_open(check))
+    if done or not settings.allows_patches(problem):
+        return False
+    # Small patches could meet any surplus value with a kink, and hide that it is wrong.
+    values = sum(len(term.points) for term in problem.terms if term.points is not None)
+    surplus = values and problem.is_closed and values > len(check.floating(pinned=False))
+    return not (surplus or is_open(check))
 
 
 def _is_hopeless(check: Check, last: Check, sizes: list[int]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 
@@ -50,14 +51,17 @@ class Settings:
             "lengthscale": len(problem.domain.axes),
         }
         for name, length in lengths.items():
-            values = numbers(getattr(self, name), length)
-            if values is not None and not (
-                len(values) == length and all(0 < v < math.inf for v in values)
-            ):
+            given = getattr(self, name)
+            if given is None and name != "time_limit":
+                continue
+            listed = length > 1 or name == "lengthscale"
+            plain = isinstance(given, Real | torch.Tensor) or (
+                listed and not isinstance(given, str)
+            )
+            values = (plain and numbers(given, length)) or []
+            if len(values) != length or not all(0 < v < math.inf for v in values):
                 many = f", or {length} of them" if length > 1 else ""
-                raise ValueError(
-                    f"{name} must be a positive number{many}, not {getattr(self, name)}."
-                )
+                raise ValueError(f"{name} must be a positive number{many}, not {given!r}.")
         if (self.inducing_points or 0) * len(problem.fields) > MOST_INDUCING_POINTS:
             raise ValueError(
                 f"The limit is {MOST_INDUCING_POINTS} inducing points over all fields. "

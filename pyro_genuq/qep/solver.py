@@ -18,6 +18,7 @@ from ..infer.parameters import declare_parameters
 from ..methods.prediction import LEVELS, Prediction
 from ..pde import Problem
 from ..pde.names import Derivative
+from ..pde.survey import narrow_spots
 from ..pde.terms import Placed
 from ..pde.units import estimate_units
 from ..solvers.base import Latents, Outcome, Solver
@@ -33,7 +34,7 @@ from .refine import needs_patches, refine, untrained
 from .settings import Settings
 from .streaming import blocks
 from .system import System, column_slices
-from .verdict import UNCONVERGED, inaccuracy, verdict
+from .verdict import inaccuracy, unconverged, verdict
 
 
 class QEP(Solver):
@@ -231,12 +232,13 @@ class QEP(Solver):
 
         with self.sampling(None):
             check = refine(self._setup(), started, lambda check: report(check.own, check.relative))
-            bars = adapted(check.level, started, report) if needs_patches(check) else None
-            root, error, trouble = verdict(check)
+            check.inspect(spots := narrow_spots(self.problem, check.level.setup.units, self.device))
+            bars = adapted(check.level, spots, started, report) if needs_patches(check) else None
+            root, error, trouble = verdict(check, bars is not None and not bars.converged)
             if bars and error is not None and bars.error < error:
                 self._adopt_patches(bars)
                 error, trouble = bars.error, inaccuracy(bars.error, self.options, self.problem)
-                trouble = trouble if bars.converged else UNCONVERGED
+                trouble = trouble if bars.converged else unconverged(self.options, self.problem)
             else:
                 self._adopt(check.level, root, stride=0.0)
                 self._limit_spare_amplitudes(check)

@@ -24,8 +24,7 @@ def blocks(each: Placed, columns: int) -> Iterator[Placed]:
     """A term's points in parts. Observations stay whole."""
     size = max(_ENTRIES // columns, 3 * columns) if each.term.points is None else len(each.points)
     for start in range(0, len(each.points), size):
-        at = slice(start, start + size)
-        yield Placed(each.term, each.points[at], None if each.normals is None else each.normals[at])
+        yield each[start : start + size]
 
 
 def polish(level: "Level") -> None:

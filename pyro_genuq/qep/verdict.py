@@ -10,7 +10,6 @@ from .errors import Check
 from .newton import widened
 from .settings import Settings
 
-UNCONVERGED = "did not converge. Check that the problem has a solution, or give it a guess"
 _POOR = 0.05  # an estimated relative error that deserves a warning
 _UNMET = 3e-3  # a relative residual that does, if it is everywhere and refinement leaves it
 _LOCAL = 0.1  # the evenness below which a residual lies in a few places
@@ -19,22 +18,24 @@ _LOCAL = 0.1  # the evenness below which a residual lies in a few places
 _LOOSE, _LOOSE_IF_CLOSED = 1e4, 1e6
 
 
-def verdict(check: Check) -> tuple[Tensor, float | None, str | None]:
-    """A triangular root of the covariance, the estimated error, and the trouble if there is any."""
+def verdict(check: Check, disputed: bool) -> tuple[Tensor, float | None, str | None]:
+    """A triangular root of the covariance, the estimated error, and the trouble if there is any.
+
+    A solve is ``disputed`` if patches were tried after it, and did not converge.
+    """
     sites, root, error = check.level.sites, check.level.solution.root, None
     calibrated = sites.physics is not None and sites.physics.learned and not sites.rests_on_data()
     if calibrated:
         root, error = check.inflation * root, check.error
         for site in sites:
             site.precision /= check.inflation**2
-    if trouble := _failure(check):
+    disputed = disputed and check.error > _POOR / 5
+    if trouble := _failure(check, disputed):
+        lost = disputed or check.missed is not None or not check.level.solution.converged
         # At a kink or a shock, the step between levels has already measured the damage.
-        if not (calibrated and check.level.solution.converged and check.evenness < _LOCAL):
-            stuck = (
-                check.stalled or not check.level.solution.converged
-            )  # perhaps far from the truth
-            share = max(min(2 * check.relative, 10), stuck)
-            root, error = _doubted(check, root, share), error and max(error, share)
+        if lost or not (calibrated and check.evenness < _LOCAL):
+            share = max(min(2 * check.relative, 10), float(lost or check.stalled))
+            root, error = _doubted(check, root, share), None if error is None else max(error, share)
     elif calibrated and (freed := _freed(check, root)) is not None:
         root, error = freed, 1.0
         trouble = "is not unique. Add conditions that determine every field, or pin a value"
@@ -47,14 +48,16 @@ def verdict(check: Check) -> tuple[Tensor, float | None, str | None]:
 
 def is_open(check: Check) -> bool:
     """Whether the problem seems to have many solutions."""
-    seen = check.floating() or (check.resolved and _looseness(check))
-    return bool(seen) or check.level.problem.lacks_conditions
+    problem = check.level.problem
+    marches = problem.time_axis is not None and problem.is_closed  # and may be merely stiff
+    seen = check.floating() or (check.resolved and not marches and _looseness(check))
+    return bool(seen) or problem.lacks_conditions
 
 
 def inaccuracy(error: float, settings: Settings, problem: Problem) -> str | None:
     """The trouble with an estimated error, if it is large or more than the user asked for."""
     fixed = settings.inducing_points is not None
-    remedy = "budget or time_limit" if settings.allows_patches(problem) else "inducing_points"
+    remedy = _remedy(settings, problem)
     if error > _POOR:
         return f"is unresolved: its estimated error is {error:.0%}. Raise {remedy}"
     if error > settings.goal and (settings.tolerance or settings.budget) and not fixed:
@@ -65,10 +68,34 @@ def inaccuracy(error: float, settings: Settings, problem: Problem) -> str | None
     return None
 
 
-def _failure(check: Check) -> str | None:
-    physics = check.level.sites.physics
-    if not check.level.solution.converged:
-        return UNCONVERGED
+def unconverged(settings: Settings, problem: Problem) -> str:
+    """The trouble with steps that found no solution."""
+    return (
+        "did not converge. Check that the problem has a solution, give it a guess, or raise "
+        + _remedy(settings, problem)
+    )
+
+
+def _remedy(settings: Settings, problem: Problem) -> str:
+    limited = settings.budget or settings.allows_patches(problem)
+    return "budget or time_limit" if limited else "inducing_points"
+
+
+def _failure(check: Check, disputed: bool) -> str | None:
+    physics, settings, problem = (
+        check.level.sites.physics,
+        check.level.setup.settings,
+        check.level.problem,
+    )
+    if check.missed is not None:
+        place = ", ".join(
+            f"{a}={x:.4g}" for a, x in zip(problem.domain.axes, check.missed, strict=True)
+        )
+        return (
+            f"missed a narrow feature near {place}. Widen it, or raise {_remedy(settings, problem)}"
+        )
+    if disputed or not check.level.solution.converged:
+        return unconverged(settings, problem)
     if physics is None:
         return None
     unmet = physics.learned and check.stalled and check.relative > _UNMET and check.evenness > 0.5
@@ -76,7 +103,7 @@ def _failure(check: Check) -> str | None:
         return (
             f"is unresolved: the relative residual at fresh points is {check.relative:.2g}. Check "
             "that the problem has a solution and that its conditions agree, or raise "
-            "inducing_points"
+            + _remedy(settings, problem)
         )
     return None
 

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import torch
 
+from ...pde.terms import Placed
+from ...pde.units import estimate_units
 from ..level import Level
 from .bars import Bars
 from .budget import Budget
-from .marking import Marks, following, shortfall
+from .marking import Marks, following
 from .partition import Fields, Partition
 from .starts import eased, marched
 from .system import PatchSystem
@@ -22,10 +24,15 @@ _FUTILE = 50  # patches, summed over rounds in a row whose steps did not converg
 _POOR = 0.01  # an error at which another start is worth a try
 
 
-def adapted(level: Level, started: float, report: Report) -> Bars | None:
+def adapted(level: Level, spots: list[Placed], started: float, report: Report) -> Bars | None:
     """The best solution on patches of a level's problem, if the budget is enough for one."""
     problem, settings, units = level.problem, level.setup.settings, level.setup.units
     whole = Partition.whole(problem, _DEGREES[len(problem.domain.axes)], level.setup.device)
+    if spots:  # which may be all that sets the fields' sizes
+        whole, units = (
+            replace(whole, spots=spots),
+            estimate_units(problem, whole.lower.device, 2**15),
+        )
     budget = Budget(settings.most_weights(problem) / whole.size, settings.time_limit, started)
     sizes = whole.lower.new_tensor([units.scales[field] for field in problem.fields])
     best: Bars | None = None
@@ -52,16 +59,18 @@ def _starts(
         share = budget
         while True:
             partition = start(share)
-            system = PatchSystem(partition, partition.spreads().maximum(1e-3 * sizes))
+            system = PatchSystem.scaled(partition, sizes)
             if budget.holds(system) or len(partition) == 1:
                 return system
             share = replace(share, patches=min(share.patches, len(partition)) / 2)
 
     guess, axis = whole.fitted(fields(level.guess)), problem.time_axis
     if axis is not None:
-        yield fitting(lambda share: marched(guess, axis, sizes, 1e-4, share))
+        # On a line accuracy is cheap, and a long orbit needs it to stay on course.
+        aim = 1e-4 if len(problem.domain.axes) > 1 else 1e-9
+        yield fitting(lambda share: marched(guess, axis, sizes, aim, share))
         if not level.solution.linear:
-            yield fitting(lambda share: marched(guess, axis, sizes, 1e-6, share))
+            yield fitting(lambda share: marched(guess, axis, sizes, aim / 100, share))
     else:
         mean = fields(level.mean)
         yield fitting(lambda share: following(whole, mean, sizes, 1e-3, min(4, share.patches)))
@@ -78,18 +87,19 @@ def _improved(
     report: Report,
 ) -> Bars:
     """Solve and halve in turn. If ``thrifty``, stop when that has ceased to pay."""
-    per_score, futile, milestone, best = 0.01, 0, (0, math.inf), system
+    per_score, futile, milestone = 0.01, 0, (0, math.inf)
+    best, least = system, math.inf
     for _ in range(_ROUNDS):
         before = budget.elapsed()
-        if not system.solve(_STEPS).converged:
-            system.crawl(_STEPS)
+        if not system.solve(_STEPS, late=budget.is_late).converged:
+            system.crawl(_STEPS, budget.is_late)
         marks, partition = Marks.of(system), system.partition
         score, count, lasted = float(marks.scores.norm()), len(partition), budget.elapsed() - before
-        report(shortfall(system), marks.fresh)
-        if (system.converged, -shortfall(system) / 3) >= (best.converged, -shortfall(best)):
-            best = system
+        report(marks.own, marks.fresh)
+        if (system.converged, -marks.misfit / 3) >= (best.converged, -least):
+            best, least = system, marks.misfit
         if system.converged and per_score * score < goal:
-            if (bars := Bars.of(system, sizes)).error < goal or not score:
+            if (bars := Bars.of(system, sizes, budget)).error < goal or not score:
                 return bars
             per_score = bars.error / score
         futile = 0 if system.converged else futile + count
@@ -105,12 +115,12 @@ def _improved(
         # The next round's time grows at most with the square, and its error bars take longer.
         if budget.elapsed() + 2.2 * (len(finer) / count) ** 2 * lasted > 1:
             break
-        if not budget.holds(ahead := PatchSystem(finer, partition.spreads().maximum(1e-3 * sizes))):
+        if not budget.holds(ahead := PatchSystem.scaled(finer, sizes)):
             break
         system = ahead
-    closer = system is not best and shortfall(system) < 3 * shortfall(best)  # but unconverged
-    bars = Bars.of(best, sizes, system.partition if closer else None)
+    closer = system is not best and marks.misfit < 3 * least  # but unconverged
+    bars = Bars.of(best, sizes, budget, system.partition if closer else None)
     if futile > _FUTILE and bars.error > _POOR:  # a false minimum, which finer steps cannot leave
         best.converged = False
-        return Bars.of(best, sizes)
+        return Bars.of(best, sizes, budget)
     return bars

@@ -9,7 +9,8 @@ from torch import Tensor
 from ...pde.terms import Placed
 from ...pde.units import rms
 from ...solvers.check import UNRESOLVED, relative_residual
-from .marking import shortfall
+from .budget import Budget
+from .marking import Marks, shortfall
 from .partition import Partition
 from .polynomials import polynomials
 from .system import PatchSystem
@@ -40,7 +41,9 @@ class Bars:
     converged: bool
 
     @classmethod
-    def of(cls, system: PatchSystem, sizes: Tensor, rival: Partition | None = None) -> "Bars":
+    def of(
+        cls, system: PatchSystem, sizes: Tensor, budget: Budget, rival: Partition | None = None
+    ) -> "Bars":
         """Measure the error by a solve with more features. No field is smaller than its ``sizes``.
 
         The posterior says where errors are and how they travel, but takes the residual for white
@@ -50,7 +53,7 @@ class Bars:
         own = system.partition
         partition = own.with_degree(own.degree + (2 if own.lower.shape[1] < 3 else 1))
         converged = system.converged and _meets_equation(own, system.scales)
-        finer = system.on(partition).solve(6 * converged)
+        finer = system.on(partition).solve(6 * converged, late=budget.is_late)
         step = finer.partition.weights - partition.weights
         ratio = min(shortfall(finer) / max(shortfall(system), 1e-300), _SLOWEST)
         if rival is not None:
@@ -66,9 +69,9 @@ class Bars:
         variances = torch.stack([sampled(mode, own) for mode in modes.unbind(3)]).sum(0)
         stds, errors = (weights @ variances).sqrt(), (weights @ sampled(step, partition)).sqrt()
         errors = (errors / (1 - ratio)).maximum(ratio**2 * stds)
-        magnitudes = (weights @ sampled(own.weights, own)).sqrt().maximum(system.scales)
+        magnitudes = (weights @ sampled(own.weights, own)).sqrt().maximum(1e-3 * sizes)
         # Far from resolved, both solves are wrong alike. The prior is then all that is known.
-        doubt = min(1, shortfall(system) / _UNRESOLVED) ** 2 if converged else 1
+        doubt = min(1, Marks.of(system).misfit / _UNRESOLVED) ** 2 if converged else 1
         doubts = 2 * doubt * sizes.maximum(system.scales) + _ROUNDING * magnitudes
         gains = (errors / stds).nan_to_num(0, 0)
         # A little of the error is everywhere, wherever the modes happen to put it.

@@ -19,6 +19,10 @@ class Budget:
         """The share of the time that has passed."""
         return (time.perf_counter() - self.started) / self.seconds
 
+    def is_late(self) -> bool:
+        """Whether the time is up."""
+        return self.elapsed() > 1
+
     def holds(self, system: PatchSystem) -> bool:
         """Whether a system's matrices fit in memory, with room for its error bars."""
         return system.elimination.entries < MOST_ENTRIES / 3

@@ -36,7 +36,7 @@ class Joins:
 
     @classmethod
     def of(cls, free: Partition, fixed: Partition | None, scales: Tensor) -> "Joins":
-        """Join the patches to each other and to ``fixed`` ones, in units of the fields' scales."""
+        """Join the patches to each other and to ``fixed`` ones, in units of their own scales."""
         every, count = free + fixed if fixed else free, 0
         matrices, owners, links, targets, neighbours = [], [], [], [], []
         for axis in range(free.lower.shape[1]):
@@ -44,7 +44,7 @@ class Joins:
             pairs = pairs[:, pairs[1] < len(free)]  # a fixed patch comes first along its axis
             neighbours.append(pairs[:, pairs[0] < len(free)])
             for own in pairs.split(_FACES, 1) if pairs.numel() else []:
-                sides = _traces(every, own, axis, scales)
+                sides = _traces(every, own, axis, scales[own[1]])
                 at = own[..., None].expand(sides.shape[:3])
                 held = at[0] >= len(free)
                 ids = count + torch.arange(held.numel(), device=held.device).view_as(held)
@@ -111,6 +111,6 @@ def _traces(partition: Partition, pairs: Tensor, axis: int, scales: Tensor) -> T
     rows = points.new_zeros(*pairs.shape, len(reads), tests.shape[2], *partition.weights.shape[1:])
     for index, (read, own) in enumerate(zip(reads, features, strict=True)):
         field = problem.fields.index(read.field)
-        factor = shares ** read.orders[axis] / scales[field]
+        factor = shares ** read.orders[axis] / scales[:, field, None, None]
         rows[:, :, index, :, field] = factor * (tests.mT @ own.view(*points.shape[:3], -1))
     return rows.flatten(4).flatten(2, 3)

@@ -20,7 +20,13 @@ class Marks(NamedTuple):
 
     scores: Tensor
     along: Tensor
-    fresh: float = 0.0  # the shortfall at fresh points
+    own: float = 0.0  # the shortfall
+    fresh: float = 0.0  # the same at fresh points
+
+    @property
+    def misfit(self) -> float:
+        """The shortfall, unless the solve's own points have missed something."""
+        return max(self.own, self.fresh / 10)
 
     @classmethod
     def of(cls, system: PatchSystem) -> "Marks":
@@ -30,12 +36,13 @@ class Marks(NamedTuple):
         smooth, which tells them apart.
         """
         partition, own, fresh = system.partition, system.misfits(), system.fresh_misfits()
-        tails = tails_of(partition, system.scales)
+        tails = tails_of(partition, system.local)
         # Outside the domain the features are free, so the tails of a cut patch say nothing.
         sizes = (own * tails.norm(dim=1)).sqrt().where(~partition.cut, own)
         scores = sizes.maximum(fresh - 2 * own) * importance(partition)
         along = _axes(partition, tails)
-        return cls(scores * along.any(1), along, float((fresh * importance(partition)).norm()))
+        unseen = float((fresh * importance(partition)).norm())
+        return cls(scores * along.any(1), along, shortfall(system), unseen)
 
     def chosen(self, least: float, most: float) -> Tensor:
         """``along`` for the worst patches that score over ``least``, up to ``most`` new ones."""
@@ -56,7 +63,7 @@ def shortfall(system: PatchSystem) -> float:
 
 def tails_of(partition: Partition, scales: Tensor) -> Tensor:
     """``(patches, axes)``: the relative size of the last features along each axis."""
-    return (partition.polynomials.tails(partition.weights) / scales[:, None]).norm(dim=1)
+    return (partition.polynomials.tails(partition.weights) / scales[..., None]).norm(dim=1)
 
 
 def following(

@@ -13,6 +13,7 @@ from ...pde import Problem
 from ...pde.box_tree import BoxTree
 from ...pde.domain import Rule, Scatter
 from ...pde.names import Derivative
+from ...pde.terms import Placed
 from .polynomials import Polynomials, gauss, polynomials
 
 Fields = Callable[[Tensor, Tensor], Tensor]  # points of the unit box and their patches: (n, fields)
@@ -30,6 +31,7 @@ class Partition:
         upper: The same.
         degree: Of the features.
         weights: ``(patches, fields, features)``, in the fields' units.
+        spots: Narrow features of the problem, at which every solution is checked.
     """
 
     problem: Problem
@@ -37,6 +39,7 @@ class Partition:
     upper: Tensor
     degree: int
     weights: Tensor
+    spots: Sequence[Placed] = ()
 
     @classmethod
     def whole(cls, problem: Problem, degree: int, device: torch.device) -> "Partition":
@@ -81,6 +84,12 @@ class Partition:
         points, owners, weights = self.quadrature()
         values = self.values(points, owners)
         return (weights @ (values - weights @ values).square()).sqrt().nan_to_num(0, 0)
+
+    def peaks(self, axis: int) -> Tensor:
+        """``(patches, fields)``: the largest size in any patch that starts before this one ends."""
+        starts, order = self.lower[:, axis].sort()
+        last = torch.searchsorted(starts, self.upper[:, axis].contiguous()) - 1
+        return self.weights.norm(dim=2)[order].cummax(0).values[last]
 
     def __len__(self) -> int:
         return len(self.lower)

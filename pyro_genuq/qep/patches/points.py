@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from ...pde.domain import Rule, Scatter
@@ -26,6 +27,8 @@ def placed_terms(partition: Partition, fresh: bool = False) -> list[tuple[Placed
             continue  # the joins go around a periodic axis
         else:
             parts = [domain.scatter(face, lower, upper, side) for face in term.faces]
+        if fresh:
+            parts += [_spotted(partition, each) for each in partition.spots if each.term is term]
         merged = Scatter(*map(torch.cat, zip(*parts, strict=True)))
         if len(order := merged.owners.argsort(stable=True)):
             scatter = Scatter(*(each[order] for each in merged))
@@ -57,13 +60,26 @@ def _observed(partition: Partition, term: Term) -> tuple[Term, list[Scatter]]:
     values = -placed.residual(placed.points.new_zeros(1, len(placed.points)), placed.points[0, :0])
     points = problem.domain.to_unit(placed.points).to(partition.lower).clamp(0, 1)
     owners, order = partition.locate(points).sort(stable=True)
-    if (axis := problem.time_axis) is not None:
-        times, ends = points[order, axis], (partition.lower[:, axis], partition.upper[:, axis])
-        now = (ends[0].min() <= times) & (times <= ends[1].max())
-        owners, order = owners[now], order[now]
+    now = _is_now(partition, points[order])
+    owners, order = owners[now], order[now]
     own, points = values[0].to(points)[order], points[order]
     scatter = Scatter(points, owners, torch.ones_like(own), 0 * points)
     return replace(term, function=lambda s: s._read(read) - own), [scatter]
+
+
+def _spotted(partition: Partition, spots: Placed) -> Scatter:
+    """Those in the patches' span of time. Each counts like a hundredth of its patch."""
+    spots = spots[_is_now(partition, partition.problem.domain.to_unit(spots.points))]
+    points = partition.problem.domain.to_unit(spots.points)
+    normals = 0 * points if spots.normals is None else spots.normals
+    return Scatter(points, partition.locate(points), torch.full_like(points[:, 0], 0.01), normals)
+
+
+def _is_now(partition: Partition, points: Tensor) -> Tensor:
+    if (axis := partition.problem.time_axis) is None:
+        return torch.ones_like(points[:, 0], dtype=torch.bool)
+    times = points[:, axis]
+    return (partition.lower[:, axis].min() <= times) & (times <= partition.upper[:, axis].max())
 
 
 def _random(axes: int, count: int, device: torch.device) -> Rule:

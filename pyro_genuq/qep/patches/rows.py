@@ -41,7 +41,8 @@ class Rows:
     ) -> None:
         """``ease`` multiplies the equation's highest derivatives, which makes its layers wider.
 
-        Given ``units``, the residuals only serve as a check, and all features count alike.
+        ``scales`` has a row for each patch. Given ``units``, the residuals only serve as a check,
+        and all features count alike.
         """
         self.placed, self.scatter, self.term = placed, scatter, placed.term
         orders = scales.new_tensor([sum(read.orders) for read in self.term.reads])[:, None]
@@ -111,6 +112,6 @@ class Rows:
         fields = [partition.problem.fields.index(read.field) for read in reads]
         orders = scales.new_tensor([read.orders for read in reads])
         growth = (wavenumber(degrees) ** orders[:, None]).prod(2)
-        sizes = typical * scales[fields, None] * partition.stretches(reads)
+        sizes = typical * scales.T[fields] * partition.stretches(reads)
         found = (sizes.mT.square() @ growth.square()).sqrt()
         return found.where(found > 0, 1)

@@ -1,7 +1,7 @@
 """The least-squares problem on some patches, and its Gauss-Newton steps."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ _DAMPING_IF_CUT = 1e-3
 _LEAPS = 4
 _CRAWL = 0.3  # the longest such step in any patch, over the field's scale
 _SHORTEST = 0.02  # share of a full step
+_GROWTH = 30  # of a field in time, beyond which its early patches get their own scales
 _SETTLED = 30  # a step, over the residual, that is within the error anyway
 
 
@@ -27,27 +28,44 @@ class PatchSystem:
 
     Attributes:
         partition: The present solution.
+        local: The scales for each patch.
         residual: Its weighted residuals: the joins', then each term's.
         converged: Whether the last :meth:`solve` did.
     """
 
     def __init__(
-        self, partition: Partition, scales: Tensor, past: Partition | None = None, ease: float = 1
+        self,
+        partition: Partition,
+        scales: Tensor,
+        past: Partition | None = None,
+        ease: float = 1,
+        sizes: Tensor | None = None,
     ) -> None:
         """Patches of the ``past`` are joined to, and stay. :class:`Rows` describes ``ease``."""
         self.partition, self.scales, self.converged = partition, scales, False
-        self.past, self.ease = past, ease
-        self.joins = Joins.of(partition, past, scales)
-        self.terms = [Rows(*each, partition, scales, ease) for each in placed_terms(partition)]
+        self.past, self.ease, self._sizes = past, ease, sizes
+        self.local = local = scales.expand(len(partition), -1)
+        if sizes is not None and (axis := partition.problem.time_axis) is not None:
+            # Or least squares would give up the small start of a solution that grows.
+            self.local = local = local.minimum(_GROWTH * partition.peaks(axis).maximum(sizes))
+        self.joins = Joins.of(partition, past, local)
+        self.terms = [Rows(*each, partition, local, ease) for each in placed_terms(partition)]
         self.elimination = Elimination(partition, self.joins)
         self._owners = [self.joins.owners, *(rows.owners for rows in self.terms)]
         self.residual = self._weighted(partition, [rows.linear.residual for rows in self.terms])
 
+    @classmethod
+    def scaled(cls, partition: Partition, sizes: Tensor) -> "PatchSystem":
+        """In the scales of a rough solution, and of the ``sizes`` that the problem suggests."""
+        return cls(partition, partition.spreads().maximum(1e-3 * sizes), sizes=sizes)
+
     def on(self, partition: Partition) -> "PatchSystem":
         """The same problem on other patches."""
-        return PatchSystem(partition, self.scales, self.past, self.ease)
+        return PatchSystem(partition, self.scales, self.past, self.ease, self._sizes)
 
-    def solve(self, most_steps: int, enough: float = 0.0) -> "PatchSystem":
+    def solve(
+        self, most_steps: int, enough: float = 0.0, late: Callable[[], bool] = lambda: False
+    ) -> "PatchSystem":
         """Step until a further step would hardly help, or could remove no more than ``enough``."""
         self.converged, bold = False, True
         for _ in range(most_steps if self.residual.isfinite().all() else 0):
@@ -65,11 +83,11 @@ class PatchSystem:
             slow = bool(after > 0.98 * before)
             exact = share == 1 and surprise < max(0.1 * float(after), enough)
             self.converged = bool(exact or (slow and small))
-            if self.converged or slow:
+            if self.converged or slow or late():
                 break
         return self
 
-    def crawl(self, most_steps: int) -> "PatchSystem":
+    def crawl(self, most_steps: int, late: Callable[[], bool]) -> "PatchSystem":
         """Take short steps for as long as the full step shrinks, whatever the residual does.
 
         A thin front that is a few widths off can reach its place no other way. If this does not end
@@ -78,11 +96,11 @@ class PatchSystem:
         start, before, shortest = self.partition, self.residual.norm(), math.inf
         for _ in range(most_steps if before.isfinite() else 0):
             size = self._size(step := self._step())
-            if not _CRAWL / 10 < size < 1.5 * shortest:
+            if late() or not _CRAWL / 10 < size < 1.5 * shortest:
                 break
             shortest = min(shortest, float(size))
             self._move(self.partition, (_CRAWL / size).clamp_max(1) * step)
-        if self.solve(3).residual.norm() < before:
+        if self.solve(3, late=late).residual.norm() < before:
             return self
         self.converged = False
         self._move(start, torch.zeros_like(start.weights))
@@ -110,7 +128,7 @@ class PatchSystem:
         total = self.residual.new_zeros(len(partition))
         for placed, scatter in placed_terms(partition, fresh=True):
             if placed.term in units:
-                rows = Rows(placed, scatter, partition, self.scales, self.ease, units[placed.term])
+                rows = Rows(placed, scatter, partition, self.local, self.ease, units[placed.term])
                 total.index_add_(0, rows.owners, rows.weighted(rows.linear.residual).square())
         return total.sqrt().nan_to_num(math.inf)
 
@@ -118,7 +136,7 @@ class PatchSystem:
         return self.response(-self.residual[:, None])[..., 0]
 
     def _size(self, step: Tensor) -> Tensor:
-        return (step / self.scales[:, None]).norm(dim=2).max()
+        return (step / self.local[..., None]).norm(dim=2).max()
 
     def _move(self, start: Partition, step: Tensor) -> Tensor:
         """Go a step from ``start``, and return the size of the residual there."""
@@ -149,10 +167,13 @@ class PatchSystem:
         counts = [owners.bincount(minlength=len(partition)).tolist() for owners in self._owners]
         sides = (part.split(own) for part, own in zip(self._split(residuals), counts, strict=True))
         slopes = (self.joins.matrix.split(counts[0]), *(r.jacobians(partition) for r in self.terms))
-        ridge = (1 / self.scales).repeat_interleave(len(partition.polynomials)).diag()
+        ridges = (1 / self.local).repeat_interleave(len(partition.polynomials), 1)
         dampings = _DAMPING + partition.cut * _DAMPING_IF_CUT * self.misfits().clamp_max(1e-3)
-        nothing = residuals.new_zeros(len(ridge), residuals.shape[1])
-        for rows, right, damping in zip(
-            zip(*slopes, strict=True), zip(*sides, strict=True), dampings, strict=True
+        nothing = residuals.new_zeros(ridges.shape[1], residuals.shape[1])
+        for rows, right, ridge in zip(
+            zip(*slopes, strict=True),
+            zip(*sides, strict=True),
+            dampings[:, None] * ridges,
+            strict=True,
         ):
-            yield torch.cat([*rows, damping * ridge]), torch.cat([*right, nothing])
+            yield torch.cat([*rows, ridge.diag()]), torch.cat([*right, nothing])
