@@ -14,7 +14,7 @@ _POINTS = {1: 2**15, 2: 2**17}  # by the dimension of the set that is scanned
 _CELL = 64  # points
 _STANDS_OUT = 300  # a cell's roughness, over the median cell's
 _ROUNDING = 1e-6  # which allows for formulas in float32
-_MOST = 256  # cells, for each term and face
+_MOST = 128  # cells, for each term and face
 
 
 def narrow_spots(problem: Problem, units: Units, device: torch.device) -> list[Placed]:
@@ -51,7 +51,7 @@ def _state(term: Term, units: Units, points: Tensor) -> Tensor:
 
 
 def _rough(points: Tensor, values: Tensor) -> Tensor:
-    """In each small cell that a quadratic fits badly, the points furthest above and below it."""
+    """In each small cell that a quadratic fits badly, the extremes of the values and the gaps."""
     varied = (values != values[:, :1]).any(1)
     if not varied.any() or len(points) < 8 * _CELL:
         return torch.arange(0, device=points.device)
@@ -65,17 +65,18 @@ def _rough(points: Tensor, values: Tensor) -> Tensor:
     usual = _STANDS_OUT * misses.median(0).values + _ROUNDING * values.abs().mean(1)
     scores, rows = (misses / usual).max(1)
     worst = scores.topk(min(_MOST, int((scores > 1).sum()))).indices
-    gaps = gaps[worst, :, rows[worst]]
-    return torch.cat([cells[worst, gaps.argmax(1)], cells[worst, gaps.argmin(1)]])
+    both = torch.stack([gaps[worst, :, rows[worst]], own[worst, :, rows[worst]]], 2)
+    return cells[worst].gather(1, torch.cat([both.argmax(1), both.argmin(1)], 1)).unique()
 
 
 def _cells(points: Tensor) -> Tensor:
-    """Indices of neighbouring points, a cell in each row, by halving along the widest axis."""
+    """Indices of neighbouring points, a cell in each row, by cuts across the widest axis."""
     depth = int(math.log2(len(points) // _CELL))
     cells = torch.arange(len(points) >> depth << depth, device=points.device)[None]
-    for _ in range(depth):
-        own = points[cells]
+    coarse = points.float()
+    for parts in [4] * (depth // 2) + [2] * (depth % 2):
+        own = coarse[cells]
         widest = (own.amax(1) - own.amin(1)).argmax(1)
         keys = own[torch.arange(len(cells), device=points.device), :, widest]
-        cells = cells.gather(1, keys.argsort(1)).view(2 * len(cells), -1)
+        cells = cells.gather(1, keys.argsort(1)).view(parts * len(cells), -1)
     return cells

@@ -51,7 +51,7 @@ def is_open(check: Check) -> bool:
     problem = check.level.problem
     marches = problem.time_axis is not None and problem.is_closed  # and may be merely stiff
     seen = check.floating() or (check.resolved and not marches and _looseness(check))
-    return bool(seen) or problem.lacks_conditions
+    return bool(seen) or _lacks_conditions(check)
 
 
 def inaccuracy(error: float, settings: Settings, problem: Problem) -> str | None:
@@ -108,6 +108,19 @@ def _failure(check: Check, disputed: bool) -> str | None:
     return None
 
 
+def _lacks_conditions(check: Check) -> bool:
+    """On a line they can be counted, unless the equation is singular and so needs fewer."""
+    level, problem = check.level, check.level.problem
+    if len(problem.domain.axes) > 1 or len(problem.fields) > 1 or not problem.is_forward:
+        return problem.lacks_conditions
+    equation, *others = check.fresh.placed
+    orders = [read.orders[0] for read in equation.term.reads]
+    if sum(each.term.rows * len(each.points) for each in others) >= max(orders):
+        return False
+    leading = check.fresh.linearised(level.unknowns)[0].by_read[0, orders.index(max(orders))].abs()
+    return bool(leading.min() > 0.3 * leading.max())
+
+
 def _size(check: Check, field: str) -> float:
     return max(check.level.setup.units.scales[field], float(check.means[field].std()))
 
@@ -134,7 +147,7 @@ def _freed(check: Check, root: Tensor) -> Tensor | None:
     The discretisation alone always singles out one solution, so the posterior would not show it.
     """
     level, floating, loose = check.level, check.floating(), _looseness(check)
-    if level.problem.lacks_conditions:  # what is free may be singular in a hole, and go unseen
+    if _lacks_conditions(check):  # what is free may be singular or a thin layer, and go unseen
         return _doubted(check, root, 1)
     if loose:
         root = root * max(1, max(loose) / check.inflation)

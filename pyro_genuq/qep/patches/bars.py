@@ -31,7 +31,7 @@ class Bars:
         modes: Those functions' weights, ``(patches, fields, features, modes)``.
         scales: Of the fields.
         error: The estimated relative error of the worst field.
-        converged: Whether the steps did, to something that meets the equation.
+        converged: Whether the steps did, to something that the equation determines.
     """
 
     partition: Partition
@@ -52,7 +52,7 @@ class Bars:
         """
         own = system.partition
         partition = own.with_degree(own.degree + (2 if own.lower.shape[1] < 3 else 1))
-        converged = system.converged and _meets_equation(own, system.scales)
+        converged = system.converged and _meets_equation(own, system.scales) and _is_held(system)
         finer = system.on(partition).solve(6 * converged, late=budget.is_late)
         step = finer.partition.weights - partition.weights
         ratio = min(shortfall(finer) / max(shortfall(system), 1e-300), _SLOWEST)
@@ -93,6 +93,12 @@ def _meets_equation(partition: Partition, scales: Tensor) -> bool:
     values = partition.read(placed.term.reads, unit, partition.locate(unit))
     sizes = dict(zip(problem.fields, scales.tolist(), strict=True))
     return relative_residual(problem, [placed], [values], scales[:0], sizes, True) < UNRESOLVED
+
+
+def _is_held(system: PatchSystem) -> bool:
+    """Whether the problem fixes the solution's size. At a resonance, nothing but damping does."""
+    free = replace(system.partition, weights=system.undetermined()).spreads()
+    return bool((free < 0.1 * system.scales).all())
 
 
 def _smooth(partition: Partition, sizes: Tensor) -> Tensor:

@@ -87,12 +87,16 @@ def _refined(
             break
         marks, partition = Marks.of(system), system.partition
         along = marks.chosen(max(aim, 0.1 * float(marks.scores.max())), most - len(partition))
-        if not along.any() or not budget.holds(finer := system.on(partition.halved(along))):
+        if not along.any():
+            break
+        scales = system.scales.maximum(partition.spreads() / 10)
+        finer = PatchSystem(partition.halved(along), scales, system.past, system.ease)
+        if not budget.holds(finer):
             break
         system = finer.solve(_STEPS, aim)
     # Steps can also end in a false minimum, where smooth patches do not join.
     spent = len(system.partition) > most / 2
-    return system, system.converged and (spent or shortfall(system) < 100 * aim)
+    return system, system.converged and shortfall(system) < (1000 if spent else 100) * aim
 
 
 def _located(partition: Partition) -> Fields:

@@ -80,7 +80,7 @@ class PatchSystem:
             while not after < before and share > 0:
                 share = share / 2 if share > _SHORTEST else 0
                 after = self._move(start, share * step.nan_to_num(0, 0, 0))
-            slow = bool(after > 0.98 * before)
+            slow = bool(after >= 0.98 * before)
             exact = share == 1 and surprise < max(0.1 * float(after), enough)
             self.converged = bool(exact or (slow and small))
             if self.converged or slow or late():
@@ -109,6 +109,11 @@ class PatchSystem:
     def response(self, residuals: Tensor) -> Tensor:
         """The changes, ``(patches, fields, features, k)``, that best cause ``k`` residuals."""
         return self.elimination.solve(self._blocks(residuals))
+
+    def undetermined(self) -> Tensor:
+        """The part of the weights that only the damping holds in place."""
+        nothing = torch.zeros_like(self.residual)[:, None]
+        return self.elimination.solve(self._blocks(nothing, self.partition.weights))[..., 0]
 
     def noise(self, count: int) -> Tensor:
         """Draws of white residuals, as large as the present ones for each patch and term."""
@@ -162,18 +167,19 @@ class PatchSystem:
     def _split(self, residuals: Tensor) -> tuple[Tensor, ...]:
         return residuals.split([len(owners) for owners in self._owners])
 
-    def _blocks(self, residuals: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _blocks(
+        self, residuals: Tensor, prior: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         partition = self.partition
         counts = [owners.bincount(minlength=len(partition)).tolist() for owners in self._owners]
         sides = (part.split(own) for part, own in zip(self._split(residuals), counts, strict=True))
         slopes = (self.joins.matrix.split(counts[0]), *(r.jacobians(partition) for r in self.terms))
         ridges = (1 / self.local).repeat_interleave(len(partition.polynomials), 1)
         dampings = _DAMPING + partition.cut * _DAMPING_IF_CUT * self.misfits().clamp_max(1e-3)
-        nothing = residuals.new_zeros(ridges.shape[1], residuals.shape[1])
-        for rows, right, ridge in zip(
-            zip(*slopes, strict=True),
-            zip(*sides, strict=True),
-            dampings[:, None] * ridges,
-            strict=True,
+        ridges = dampings[:, None] * ridges
+        pulls = ridges * (0 if prior is None else prior.flatten(1))
+        for rows, right, ridge, pull in zip(
+            zip(*slopes, strict=True), zip(*sides, strict=True), ridges, pulls, strict=True
         ):
-            yield torch.cat([*rows, ridge.diag()]), torch.cat([*right, nothing])
+            pull = pull[:, None].expand(-1, residuals.shape[1])
+            yield torch.cat([*rows, ridge.diag()]), torch.cat([*right, pull])
