@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyro.infer import SVI, Predictive
 from pyro.optim import Adam
-from test_qep import columns, judged, rms, solved
+from scipy.integrate import solve_ivp
+from test_qep import LINE, SQUARE, ZERO, columns, judged, rms, solved
 from torch import exp, pi, sin, tanh
 
 import pyro_genuq as gq
@@ -27,7 +28,9 @@ from models import (
     kovasznay,
     wave,
 )
-from pyro_genuq.pde import Box, Condition, Periodic, Problem
+from pyro_genuq.pde import Box, Condition, Observations, Periodic, Problem
+from pyro_genuq.pde.survey import narrow_spots
+from pyro_genuq.pde.units import estimate_units
 from pyro_genuq.qep import streaming
 from pyro_genuq.qep.patches import budget
 from pyro_genuq.qep.patches.partition import Partition
@@ -181,6 +184,106 @@ def test_refinement_stops_at_the_limits_on_memory_and_time(monkeypatch):
     ticks = itertools.count(0, 100)
     monkeypatch.setattr(budget.Budget, "elapsed", lambda self: next(ticks) / 3000)
     assert patches() < 100
+
+
+def bump(distance, width):
+    return exp(-((distance / width) ** 2)) / (width * pi**0.5)
+
+
+@given(st.floats(0.01, 0.99), st.floats(1e-4, 2e-3), st.booleans())
+def test_the_scan_finds_a_narrow_source_wherever_it_is(place, width, sharp):
+    def source(x):
+        return ((x - place).abs() < width).double() if sharp else bump(x - place, width)
+
+    problem = Problem(LINE, lambda s: s.u_xx + sin(9 * s.x) + source(s.x), [ZERO])
+    (spots,) = narrow_spots(problem, estimate_units(problem, CPU), CPU)
+    assert (spots.points - place).abs().min() < width
+
+
+def dose():
+    start = Condition(lambda s: s.u, "x_min")
+    return Problem(LINE, lambda s: s.u_x - bump(s.x - 0.37, 1e-4), [start])
+
+
+def test_narrow_sources_are_resolved_or_reported():
+    truth = columns(lambda x: (1 + torch.erf((x - 0.37) / 1e-4)) / 2)
+    error, coverage, _ = judged(solved(dose()), truth)
+    assert error < 1e-6 and coverage > 0.9
+    with pytest.warns(gq.UnresolvedWarning, match=r"narrow feature near x=0\.3[67]|unresolved"):
+        solved(dose(), kernel="rbf")
+
+
+def test_a_narrow_heater_on_a_wall_is_found():
+    def truth(x, y):
+        k = pi * torch.arange(1, 2000).double()
+        decay = (exp(k * (y[:, None] - 1)) - exp(-k * (y[:, None] + 1))) / (1 + exp(-2 * k))
+        return (
+            2 * sin(0.37 * k) * exp(-((0.0015 * k) ** 2)) / k * sin(x[:, None] * k) * decay
+        ).sum(1)
+
+    conditions = [
+        Condition(lambda s: s.u, ["x_min", "x_max", "y_min"]),
+        Condition(lambda s: s.u_n - bump(s.x - 0.37, 0.003), "y_max"),
+    ]
+    solver = solved(Problem(SQUARE, lambda s: s.u_xx + s.u_yy, conditions), tolerance=1e-4)
+    error, coverage, _ = judged(solver, columns(truth))
+    assert error < 2e-4 and coverage > 0.9
+
+
+ODES = {  # slopes, a start and a span
+    "growth": (lambda a: (a,), [1], 30),
+    "growth from a trace": (lambda a: (a * (1 - a),), [1e-12], 50),
+    "orbits": (lambda a, b: (1.5 * a - a * b, a * b - 3 * b), [10, 5], 60),
+    "stiff": (
+        lambda a, b, c: (1e4 * b * c - 0.04 * a, 0.04 * a - 1e4 * b * c - 3e7 * b * b, 3e7 * b * b),
+        [1, 0, 0],
+        40,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODES)
+def test_long_stiff_and_growing_odes_agree_with_scipy(name):
+    slopes, start, span = ODES[name]
+    fields = tuple("abc"[: len(start)])
+
+    def equation(s):
+        own = slopes(*(getattr(s, field) for field in fields))
+        return [getattr(s, f"{field}_t") - slope for field, slope in zip(fields, own, strict=True)]
+
+    first = Condition(
+        lambda s: [getattr(s, f) - v for f, v in zip(fields, start, strict=True)], "t_min"
+    )
+    solver = solved(Problem(Box(t=(0, span)), equation, [first], fields=fields))
+    times = torch.linspace(0, span, 300).double()
+    truths = solve_ivp(
+        lambda _, y: slopes(*y), (0, span), start, "LSODA", times, rtol=1e-13, atol=1e-25
+    ).y
+    for field, truth in zip(fields, torch.tensor(truths), strict=True):
+        found = solver.predict(times, field=field)
+        assert rms(found.mean - truth) < 1e-6 * rms(truth)
+        assert (
+            (found.mean - truth).abs() < 2 * found.std + 1e-9 * truth.abs()
+        ).double().mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(LINE, lambda s: s.u_xx + pi**2 * s.u - 1, [ZERO]),
+        Problem(
+            LINE,
+            lambda s: s.u_xx + 1,
+            [ZERO],
+            observations=Observations("u", [0.4], [0.2], noise=0),
+        ),
+        Problem(LINE, lambda s: s.u_x - 1e-3 * s.u_xx - 1, [Condition(lambda s: s.u, "x_max")]),
+    ],
+    ids=["resonant", "a value too many", "a condition too few"],
+)
+def test_an_ill_posed_problem_warns(problem):
+    with pytest.warns(gq.UnresolvedWarning):
+        assert gq.fit(gq.QEP(problem), seed=0).error > 0.1
 
 
 def test_small_patches_do_not_hide_an_equation_that_is_nowhere_met():

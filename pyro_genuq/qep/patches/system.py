@@ -19,6 +19,7 @@ _DAMPING_IF_CUT = 1e-3
 _LEAPS = 4
 _CRAWL = 0.3  # the longest such step in any patch, over the field's scale
 _SHORTEST = 0.02  # share of a full step
+_BLOWN = 2  # unless it multiplies the residual by this, as a stiff reaction does
 _GROWTH = 30  # of a field in time, beyond which its early patches get their own scales
 _SETTLED = 30  # a step, over the residual, that is within the error anyway
 
@@ -75,6 +76,7 @@ class PatchSystem:
             foreseen = self._weighted(start, [rows.foreseen(change) for rows in self.terms])
             after, share = self._move(start, step), 1.0
             surprise = (self.residual - foreseen)[len(self.joins.owners) :].norm()
+            small = small and bool(after < _BLOWN * before or before < 1e-12)
             if not after < before and bold and not small and size < 1:
                 bold = bool((after := self._leap(before)) < before)
             while not after < before and share > 0:
