@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
 
-Simulator = Callable[[int], tuple[NDArray[np.float64], ...]]
+type Simulator = Callable[[int], tuple[NDArray[np.float64], ...]]
 CHUNK = 50  # samples in a file
 
 

@@ -11,7 +11,7 @@ from models import periodic
 
 from .study import Study, split
 
-Operator = Callable[[Tensor], Tensor]
+type Operator = Callable[[Tensor], Tensor]
 PAIRS = 2048
 INPUTS, DRAWS = 64, 1024  # of the measure; fewer leave it a noise of 0.001
 

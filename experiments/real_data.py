@@ -22,7 +22,7 @@ from .runs import Scores, data_file, options
 
 SETS = ["gefcom_load", "mjo_rmm1", "srft", "uci_concrete", "uci_energy", "uci_yacht"]
 DRAWS = 1000
-Sampler = Callable[[Tensor], Tensor]
+type Sampler = Callable[[Tensor], Tensor]
 
 
 def auto(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
@@ -79,8 +79,8 @@ def splits(path: Path, most: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tens
         u, v = torch.as_tensor(file["u"]), torch.as_tensor(file["v"])
         rows = np.arange(len(u))
         tests = file["test_rows"][:most] if "test_rows" in file else [rows[int(0.8 * len(u)) :]]
-    for test in tests:
-        train = np.setdiff1d(rows, test)
+    for test in map(torch.as_tensor, tests):
+        train = torch.as_tensor(np.setdiff1d(rows, test))
         yield u[train], v[train], u[test], v[test]
 
 

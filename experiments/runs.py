@@ -11,8 +11,8 @@ from torch import nn
 import pyro_genuq as gq
 from pyro_genuq.methods import Method
 
-Scores = dict[str, float]
-Wrapper = Callable[[nn.Module], Method]
+type Scores = dict[str, float]
+type Wrapper = Callable[[nn.Module], Method]
 METHODS: dict[str, Wrapper] = {
     "genuq": gq.GenUQ,
     "mean_field": gq.MeanField,

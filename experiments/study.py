@@ -15,7 +15,7 @@ from pyro_genuq.methods import Method
 from . import figures
 from .runs import Scores, Wrapper, report
 
-Pairs = tuple[Tensor, Tensor]
+type Pairs = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)

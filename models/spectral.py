@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Modes = Callable[[np.ndarray], np.ndarray]
+type Modes = Callable[[np.ndarray], np.ndarray]
 
 
 def evolved(

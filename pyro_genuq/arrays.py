@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-Array = Tensor | ArrayLike
+type Array = Tensor | ArrayLike
 
 
 class MissingValueWarning(UserWarning):

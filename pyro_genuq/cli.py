@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 import pyro_genuq as gq
 
 Names = Annotated[list[str], Parameter(consume_multiple=True)]
-Kind = Literal[
+type Kind = Literal[
     "genuq", "noise_input", "dropout", "flow", "full_covariance", "mean_field", "deterministic"
 ]
 app = App(

@@ -16,7 +16,7 @@ from .seeding import seeded
 from .training import fit
 from .training.splits import Split, group_numbers
 
-Pairs = tuple[Tensor, Tensor]
+type Pairs = tuple[Tensor, Tensor]
 _LEVEL, _DRAWS = 0.9, 256
 _PLOTTED = 2**22  # numbers drawn from each method for the plots
 

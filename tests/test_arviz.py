@@ -1,4 +1,4 @@
-"""The export, on whichever of ArviZ 0.23 and 1.x is installed."""
+"""The export to ArviZ."""
 
 import matplotlib
 import numpy as np
@@ -11,10 +11,8 @@ from torch import nn
 
 import pyro_genuq as gq
 
-# ArviZ announces its next release, uses deprecated calls, and divides by a point estimate's spread.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::FutureWarning:arviz", "ignore::DeprecationWarning", "ignore::RuntimeWarning"
-)
+# ArviZ divides by a point estimate's spread.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture
@@ -37,7 +35,7 @@ def test_summaries_and_predictive_checks_work(kind, az):
     np.testing.assert_array_equal(data.constant_data["x"], x)
     mean, sd = az.summary(data).loc["layers.2.bias[1]", ["mean", "sd"]].astype(float)
     assert mean == pytest.approx(method.net.layers[2].bias[1].item(), abs=0.02 + sd)
-    (az.plot_ppc if az.__version__.startswith("0.") else az.plot_ppc_dist)(data)
+    az.plot_ppc_dist(data)
 
 
 def test_loo_matches_exact_leave_one_out_for_nuts_and_the_guide(az):
@@ -54,8 +52,7 @@ def test_loo_matches_exact_leave_one_out_for_nuts_and_the_guide(az):
     exact = stats.norm.logpdf(v, slope * u, (0.25 + u**2 / precision).sqrt()).sum()
     assert set(az.compare(fits).index) == set(fits)
     for data in fits.values():
-        loo = az.loo(data)
-        assert (loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo) == pytest.approx(exact, abs=0.5)
+        assert az.loo(data).elpd == pytest.approx(exact, abs=0.5)
 
 
 def test_chains_keep_their_places_and_draws_follow_their_weights():

@@ -14,7 +14,7 @@ from ..nets import MLP, Channels, ConvNet, MORPhysics, SiteNet
 from ..nets.channels import Place, channels_first
 from ..nets.grids import SHORTEST_GRID
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 _PLACES: tuple[Place, ...] = (None, "first", "last")
 _COLUMNS = 128  # the most that get pieces of their own
 _GLANCE = 2**22  # numbers that the kind of data is judged from

@@ -28,7 +28,7 @@ def to_arviz(
     field: str | None = None,
     seed: int | None = None,
 ) -> Any:
-    """Draw from a method, and return an ``InferenceData`` (ArviZ 0.23) or a ``DataTree`` (1.x).
+    """Draw from a method, and return the ``xarray.DataTree`` that ArviZ takes.
 
     - ``posterior`` holds the weights by parameter name. Its attribute ``bayesian`` is ``"no"``
       for all but :class:`MeanField`, :class:`QEP` and :class:`BayesianPINN`, and
@@ -63,8 +63,7 @@ def to_arviz(
         >>> to_arviz(method, x, y, dims={"y": ["gauge"]}).posterior_predictive["y"].dims
         ('chain', 'draw', 'example', 'gauge')
     """
-    import arviz  # slow to import
-    import xarray
+    import xarray  # slow to import
 
     if not isinstance(method, Predictor | Solver):
         raise TypeError(
@@ -101,8 +100,7 @@ def to_arviz(
     datasets = {
         name: xarray.Dataset(group, attrs=attrs.get(name)) for name, group in groups.items()
     }
-    tree = xarray.DataTree.from_dict(_labelled(datasets, coords or {}))
-    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+    return xarray.DataTree.from_dict(_labelled(datasets, coords or {}))
 
 
 def _draw(

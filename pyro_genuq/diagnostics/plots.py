@@ -28,7 +28,7 @@ __all__ = [
     "training",
 ]
 
-Sources = Mapping[str, Array] | Array  # draws by name, or of one source
+type Sources = Mapping[str, Array] | Array  # draws by name, or of one source
 
 
 def band(

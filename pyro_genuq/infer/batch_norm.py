@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .offsets import replaced_forward
 from .probing import call_on_batch
 
-Statistics = tuple[Tensor, Tensor]  # the variance and the mean of each channel
+type Statistics = tuple[Tensor, Tensor]  # the variance and the mean of each channel
 
 
 def batch_norms(net: nn.Module) -> list[_BatchNorm]:

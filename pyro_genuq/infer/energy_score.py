@@ -19,8 +19,8 @@ from ..arrays import check_finite
 from ..scores import check_beta, score_errors
 from .bound_loss import BoundLoss
 
-Program = Callable[..., Any]
-Site = Any  # a Pyro message, whose declared types are too loose to help
+type Program = Callable[..., Any]
+type Site = Any  # a Pyro message, whose declared types are too loose to help
 
 
 class EnergyScore(ELBO):

@@ -148,7 +148,7 @@ class HyperGuide(AutoGuide):
 class _Implicit(dist.Delta):
     """A draw whose density is unknown."""
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "_Implicit":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         return _Implicit(self.v.expand((*batch_shape, *self.event_shape)), event_dim=self.event_dim)
 
     def log_prob(self, x: Tensor) -> Tensor:

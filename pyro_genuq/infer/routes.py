@@ -19,7 +19,7 @@ from .batch_norm import batch_norms, noiseless_statistics
 from .offsets import call_with_offsets, find_slots, is_sparse, replaced_forward, slots_by_layer
 from .probing import evaluating, layer_calls, take, trial, widest_layer
 
-Route = Callable[[Tensor, Tensor], Tensor]
+type Route = Callable[[Tensor, Tensor], Tensor]
 
 
 class OffsetRunner:

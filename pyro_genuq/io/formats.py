@@ -36,7 +36,7 @@ class Refusal(Exception):
 
 
 # The reader's argument says whether labels will do in place of numbers.
-Entry = tuple[ArrayInfo, Callable[[bool], np.ndarray]]
+type Entry = tuple[ArrayInfo, Callable[[bool], np.ndarray]]
 
 
 def open_npy(path: Path, stack: ExitStack) -> Iterator[Entry]:

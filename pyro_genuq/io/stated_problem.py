@@ -10,7 +10,7 @@ from ..pde import Problem
 from ..pde.terms import Term
 from ..seeding import seeded
 
-Part = dict[str, Any]  # "form" must be equal, and each list in "probes" nearly so
+type Part = dict[str, Any]  # "form" must be equal, and each list in "probes" nearly so
 
 
 def describe(problem: Problem) -> dict[str, Part]:

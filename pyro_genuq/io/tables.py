@@ -150,8 +150,6 @@ class _Table:
     def _parse(self, **options: Any) -> Any:
         import pandas
 
-        if tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1):
-            options["float_precision"] = "round_trip"  # the default there can lose the last digits
         return pandas.read_csv(
             io.BytesIO(self.body),
             sep=self.separator,

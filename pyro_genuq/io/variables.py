@@ -12,7 +12,7 @@ from ..arrays import as_examples
 from ..joining import join
 from .data_files import list_arrays, read_arrays
 
-Paths = Sequence[str | os.PathLike[str]]
+type Paths = Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)

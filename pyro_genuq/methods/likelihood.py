@@ -170,7 +170,7 @@ class _InUnits(TorchDistribution):
     def support(self) -> Any:
         return constraints.independent(constraints.real, len(self.event_shape))
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "_InUnits":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         mean = self.center.expand((*batch_shape, *self.event_shape))
         return _InUnits(mean, self.noise.expand(batch_shape), self.units, self.spread)
 

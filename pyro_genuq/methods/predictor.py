@@ -26,7 +26,7 @@ from ..resizable import Resizable
 from .normalization import Normalizer
 from .prediction import Prediction
 
-Quantity = Callable[[Tensor], Array]
+type Quantity = Callable[[Tensor], Array]
 
 
 class Predictor(Resizable, ABC):

@@ -20,7 +20,7 @@ _RANK = 1024  # principal components that are kept
 _ROUNDS = 50  # of conjugate gradients, where targets are missing
 _JUDGES = 256  # outputs that the penalty is chosen on
 _BLOCK = 2**23  # numbers in a block of draws, and in the stored residuals
-Fold = tuple[Tensor, Tensor]  # the rows to train on and the rows to hold out
+type Fold = tuple[Tensor, Tensor]  # the rows to train on and the rows to hold out
 
 
 class Ridge(Predictor):

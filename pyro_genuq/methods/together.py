@@ -17,7 +17,7 @@ from ..infer.routes import attempt
 from ..seeding import seeded
 from .base import Method
 
-Batch = tuple[Tensor, Tensor]
+type Batch = tuple[Tensor, Tensor]
 _SMALL = (
     2**18
 )  # numbers computed for a member's batch, beyond which a CPU gains nothing from stacking

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-Place = Literal["first", "last"] | None
+type Place = Literal["first", "last"] | None
 
 
 class Channels(nn.Module):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..arrays import check_whole
 from .grids import with_channels
 
-Bounds = tuple[float | None, float | None]
+type Bounds = tuple[float | None, float | None]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _POOLS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)

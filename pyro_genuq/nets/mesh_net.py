@@ -11,7 +11,7 @@ from torch import Tensor
 from ..arrays import Array, as_examples, as_tensor, check_finite, check_whole
 from ..resizable import Resizable
 
-Boundary = Array | Callable[[Tensor], Array]
+type Boundary = Array | Callable[[Tensor], Array]
 
 
 class MeshNet(Resizable):

@@ -15,7 +15,7 @@ from .priors import Priors
 from .statements import Condition, Observations, Periodic, Residual
 from .terms import Placed, Term
 
-Guess = float | Callable[[Any], Tensor]
+type Guess = float | Callable[[Any], Tensor]
 
 
 class Problem:

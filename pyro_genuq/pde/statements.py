@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays import Array
 
-Residual = Callable[[Any], Any]  # from a State to a tensor, or to a tuple of them
+type Residual = Callable[[Any], Any]  # from a State to a tensor, or to a tuple of them
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ def narrow_spots(problem: Problem, units: Units, device: torch.device) -> list[P
         if term.points is not None or not flat or any(d.across is not None for d in term.reads):
             continue
         count = _POINTS[min(flat, 2)] // (4 if term.faces else 1)
+        sets: list[tuple[Tensor, Tensor | None]]
         sets = [domain.boundary(face, [count] * len(domain.axes)) for face in term.faces]
         for points, normals in sets or [(domain.interior(count), None)]:
             each = Placed(term, points.to(device), None if normals is None else normals.to(device))

@@ -128,7 +128,7 @@ class QExponential(_Elliptical):
         self.loc, self.scale, self.q = broadcast_all(loc, scale, q)
         super().__init__(self.loc.shape, validate_args=validate_args)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "QExponential":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         return QExponential(self.loc.expand(batch_shape), self.scale, self.q, self._validate_args)
 
     @property
@@ -203,7 +203,7 @@ class MultivariateQExponential(_Elliptical):
             raise ValueError(f"The scale must satisfy the constraint {kind}.")
         self._root = given[0] if scale_matrix is None else torch.linalg.cholesky(scale_matrix)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "MultivariateQExponential":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         root: Any = {"scale_diag" if self._rank == 1 else "scale_tril": self._root}
         loc = self.loc.expand(*batch_shape, -1)
         new = MultivariateQExponential(

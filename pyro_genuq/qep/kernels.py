@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-Orders = tuple[int, ...]
+type Orders = tuple[int, ...]
 
 
 class DerivativeKernel(Kernel):

@@ -61,7 +61,7 @@ class Pointwise(TorchDistribution):
         self.scale, self.q = scale, q
         super().__init__(scale.shape[:-1], scale.shape[-1:], validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Pointwise":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         return Pointwise(self.scale.expand(*batch_shape, -1), self.q)
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from ..pde.terms import Placed
 from ..resizable import Resizable
 from .noise import ResidualNoise
 
-Latents = dict[str, Tensor]  # by site
+type Latents = dict[str, Tensor]  # by site
 _BLOCK = 2**22  # numbers in one tensor
 _DRAWS = 1024  # at a time
 _SITES = {"y", "data", "draws", "draw", "chain", "residuals", "weights", "posterior"}

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..arrays import as_pairs
 
-Batch = tuple[Tensor, Tensor]
+type Batch = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)

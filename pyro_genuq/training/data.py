@@ -14,7 +14,7 @@ from ..methods import Predictor
 from .batches import ArrayExamples, Batch, LoaderExamples, gathered
 from .splits import Fold, Split, group_numbers
 
-Validation = float | tuple[Array, Array] | DataLoader[Any]
+type Validation = float | tuple[Array, Array] | DataLoader[Any]
 _BATCH_POINTS = 2**17
 
 

@@ -16,7 +16,7 @@ from .partition import Fields, Partition
 from .starts import eased, marched
 from .system import PatchSystem
 
-Report = Callable[[float, float], None]  # the residual at a solve's own points and at fresh ones
+type Report = Callable[[float, float], None]  # the residual at a solve's points and at fresh ones
 _DEGREES = {1: 14, 2: 10, 3: 6, 4: 4}  # by the number of axes
 _ROUNDS, _STEPS = 80, 12
 _GROWTH = 1.5  # of the patches in a round

@@ -16,7 +16,7 @@ from ...pde.names import Derivative
 from ...pde.terms import Placed
 from .polynomials import Polynomials, gauss, polynomials
 
-Fields = Callable[[Tensor, Tensor], Tensor]  # points of the unit box and their patches: (n, fields)
+type Fields = Callable[[Tensor, Tensor], Tensor]  # unit-box points and their patches: (n, fields)
 _THINNEST = 0.25  # a patch that is trimmed to the domain, over its untrimmed width
 _POINTS = 8192  # at a time
 
