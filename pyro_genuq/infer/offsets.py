@@ -44,7 +44,7 @@ def find_slots(net: nn.Module, positions: Tensor) -> list[Slot]:
     names: dict[nn.Parameter, list[str]] = {}
     seen = set()
     for name, parameter in net.named_parameters(remove_duplicate=False):
-        place = _owner(net, name)  # a layer used twice has one place, two names
+        place = owner(net, name)  # a layer used twice has one place, two names
         if place not in seen:
             seen.add(place)
             names.setdefault(parameter, []).append(name)
@@ -81,14 +81,14 @@ def slots_by_layer(net: nn.Module, slots: list[Slot]) -> dict[nn.Module, list[Sl
     layers: dict[nn.Module, list[Slot]] = {}
     for slot in slots:
         for name in slot.names:
-            layer, local = _owner(net, name)
+            layer, local = owner(net, name)
             layers.setdefault(layer, []).append(replace(slot, names=(local,)))
     return layers
 
 
 def is_sparse(module: nn.Module, slot: Slot) -> bool:
     """Whether a slot is a few entries of a plain linear layer's matrix."""
-    layer, local = _owner(module, slot.names[0])
+    layer, local = owner(module, slot.names[0])
     return (
         slot.entries is not None
         and len(slot.names) == 1
@@ -103,7 +103,7 @@ def offset_weights(
     """The slots' parameters by name, or their stand-ins in ``bases``, with offsets added."""
     weights = dict(bases)
     for slot, part in parts:
-        base = bases.get(slot.names[0], getattr(*_owner(module, slot.names[0])))
+        base = bases.get(slot.names[0], getattr(*owner(module, slot.names[0])))
         weights |= dict.fromkeys(slot.names, slot.added(base, part))
     return weights
 
@@ -124,7 +124,7 @@ def call_with_offsets(
     whole = []
     with ExitStack() as stack:
         for slot, part in slot_parts(slots, offsets):
-            layer, local = _owner(module, slot.names[0])
+            layer, local = owner(module, slot.names[0])
             if linear and slot.entries is not None and is_sparse(module, slot):
                 forward = partial(sparse_forward, layer, slot.entries, part)
                 stack.enter_context(replaced_forward(layer, forward))
@@ -153,7 +153,8 @@ def replaced_forward(layer: nn.Module, forward: Callable[..., Any] | None) -> It
         assign(before)
 
 
-def _owner(module: nn.Module, name: str) -> tuple[Any, str]:
+def owner(module: nn.Module, name: str) -> tuple[Any, str]:
+    """The submodule that holds a dotted name, and the name within it."""
     path, _, local = name.rpartition(".")
     return module.get_submodule(path), local
 

@@ -1,8 +1,6 @@
 """The losses of several methods, in one vectorised pass where that is right and faster."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
 
 import pyro
 import torch
@@ -10,17 +8,14 @@ from torch import Tensor, nn, vmap
 from torch.func import functional_call
 
 from ..infer.batch_norm import batch_norms
-from ..infer.linear import dense_forward
-from ..infer.offsets import replaced_forward
+from ..infer.offsets import owner
 from ..infer.probing import take
 from ..infer.routes import attempt
 from ..seeding import seeded
 from .base import Method
 
 type Batch = tuple[Tensor, Tensor]
-_SMALL = (
-    2**18
-)  # numbers computed for a member's batch, beyond which a CPU gains nothing from stacking
+_SMALL = 2**18  # numbers in a member's batch, beyond which a CPU gains nothing from stacking
 
 
 class Together:
@@ -30,6 +25,7 @@ class Together:
         self.members = members
         self.losses = nn.ModuleList(m.loss(m.model, m.guide) for m in members)
         self._stacks: dict[tuple[int, ...], bool] = {}
+        self._places: list[dict[str, tuple[nn.Module, str]]] = []
 
     def __call__(self, batches: Sequence[Batch]) -> Tensor:
         """``(members,)``, each summed over its examples."""
@@ -47,6 +43,7 @@ class Together:
         first, builds = self.members[0], sum(member.builds for member in self.members)
         mode = (builds, torch.is_grad_enabled(), *(module.training for module in first.modules()))
         if mode not in self._stacks:
+            self._places = [_places(loss) for loss in self.losses]
             small = len(x) * first.work(x) <= _SMALL
             worthwhile = (small or first.device.type != "cpu") and not batch_norms(first.net)
             self._stacks[mode] = worthwhile and self._agrees((take(x, 3), take(y, 3)))
@@ -69,20 +66,21 @@ class Together:
         return torch.allclose(found, torch.stack(own), rtol=2e-3)
 
     def _stacked(self, batches: Sequence[Batch]) -> Tensor:
-        states = [
-            dict(loss.named_parameters())
-            | {name: b for name, b in loss.named_buffers() if b.is_floating_point()}
-            for loss in self.losses
-        ]
-        stacked = {name: torch.stack([state[name] for state in states]) for name in states[0]}
+        stacked = {
+            name: torch.stack([getattr(*places[name]) for places in self._places])
+            for name in self._places[0]
+        }
         x, y = map(torch.stack, zip(*batches, strict=True))
 
         def one(state: dict[str, Tensor], *batch: Tensor) -> Tensor:
             return functional_call(self.losses[0], state, batch)
 
-        with ExitStack() as stack:
-            for layer in self.members[0].net.modules():
-                if type(layer) is nn.Linear and not layer.weight.is_complex():
-                    stack.enter_context(replaced_forward(layer, partial(dense_forward, layer)))
-            # Members share their noise, which does not bias any one member's gradient.
-            return vmap(one, randomness="same")(stacked, x, y)
+        # Members share their noise, which does not bias any one member's gradient.
+        return vmap(one, randomness="same")(stacked, x, y)
+
+
+def _places(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Where the parameters and real buffers live. Walking the modules at each step is slow."""
+    names = [name for name, _ in module.named_parameters()]
+    names += [name for name, buffer in module.named_buffers() if buffer.is_floating_point()]
+    return {name: owner(module, name) for name in names}
