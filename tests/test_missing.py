@@ -72,14 +72,18 @@ def test_missing_inputs_get_training_means_and_the_user_is_told():
     torch.testing.assert_close(draws, method.sample(x.where(x == x, x.nanmean(0)), 3, seed=0))
 
 
-def test_a_site_without_data_follows_the_others():
+@pytest.mark.parametrize("width", [0, 8])
+def test_a_site_without_data_follows_the_others(width, tmp_path):
     x = 280 + 5 * torch.randn(60, 20, 1)
     y = x[..., 0] + 2 + 0.5 * torch.randn(60, 20)
     seen = y.index_fill(1, torch.tensor(3), torch.nan)
-    method = gq.GenUQ(gq.nets.Channels(gq.nets.SiteNet((20,), width=0), "last"))
+    method = gq.GenUQ(gq.nets.Channels(gq.nets.SiteNet((20,), width=width), "last"))
     with pytest.warns(gq.MissingValueWarning, match="1 of y's 20 points"):
         gq.fit(method, x, seen, epochs=100, learning_rate=1e-2, seed=0)
-    assert (method.predict(x).mean - y)[:, 3].square().mean().sqrt() < 0.8
+    assert (method.predict(x).mean - x[..., 0] - 2)[:, 3].mean().abs() < 0.15
+    gq.save(method, tmp_path / "sites.safetensors")
+    loaded = gq.load(tmp_path / "sites.safetensors")
+    assert torch.equal(loaded.sample(x, 2, seed=0), method.sample(x, 2, seed=0))
 
 
 def test_an_output_column_without_data_is_refused():

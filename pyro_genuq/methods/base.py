@@ -115,6 +115,8 @@ class Method(Predictor):
         inner = net.net if isinstance(net, Channels) else net
         if isinstance(inner, SiteNet):
             inner.take_units(scale, units[1])
+            last = isinstance(net, Channels) and net.outputs == "last"
+            inner.take_seen((outputs.seen.movedim(-1, 0) if last else outputs.seen) > 0)
         self.outputs.assign(*units, outputs.dtype, like)
         self.num_examples.fill_(outputs.count)
 

@@ -9,17 +9,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..arrays import check_whole
+from ..resizable import Resizable
 from .grids import with_channels
 
 _SUMMARY = 4  # numbers from each site that the context reads
 
 
-class SiteNet(nn.Module):
+class SiteNet(Resizable):
     """A map from each site's input channels to its outputs, shared by all sites.
 
     The sites may be stations, lead times or the points of a grid, in any fixed order. Each has a
     learned offset and a learned code, which start at zero, so a site with few data falls back on
-    the shared map. It suits correcting forecasts from little data.
+    the shared map. One with no data takes the means of the others. It suits correcting forecasts
+    from little data.
 
     A channel's level is its mean over the sites. A missing input (NaN) is left out of the level,
     and then takes it.
@@ -42,6 +44,7 @@ class SiteNet(nn.Module):
 
     takes_missing = True
     shares: Tensor
+    known: Tensor  # (out_channels, sites): which outputs have data; empty if all do
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class SiteNet(nn.Module):
         count = math.prod(self.sites)
         self.corrects = corrects
         self.register_buffer("shares", torch.full((in_channels, 1), corrects / in_channels))
+        self.register_buffer("known", torch.empty(0, dtype=torch.bool))
         self.offsets = nn.Parameter(torch.zeros(count * out_channels))
         if width:
             self.codes = nn.Parameter(torch.zeros(count, width))
@@ -92,14 +96,17 @@ class SiteNet(nn.Module):
         values = values.where(seen, level)
         features = values - level if self.corrects else values
         if self.width:
-            hidden = functional.gelu(self.first(features) + self.codes)
+            codes = _lent(self.codes.T, self.known.any(0)).T if len(self.known) else self.codes
+            hidden = functional.gelu(self.first(features) + codes)
             later = self.second(hidden)
             if self.context:
                 later = later + self.mix(self.summary(hidden).flatten(1))[:, None]
             features = torch.cat([features, functional.gelu(later)], 2)
         v = self.head(features) + values @ self.shares if self.corrects else self.head(features)
         v = v.mT.reshape(len(u), self.out_channels, *self.sites)
-        v = v + self.offsets.reshape(self.out_channels, *self.sites)
+        offsets = self.offsets.reshape(self.out_channels, -1)
+        offsets = _lent(offsets, self.known) if len(self.known) else offsets
+        v = v + offsets.reshape(self.out_channels, *self.sites)
         return v.squeeze(1) if u.ndim < fields.ndim else v
 
     def take_units(self, inputs: Tensor, outputs: Tensor) -> None:
@@ -107,7 +114,21 @@ class SiteNet(nn.Module):
         if self.corrects and outputs.mean() > 0:
             self.shares.copy_(inputs.reshape(-1, 1) / outputs.mean() / self.in_channels)
 
+    def take_seen(self, seen: Tensor) -> None:
+        """Note which outputs have training data, given with channels first. Methods call it."""
+        known = seen.reshape(self.out_channels, -1).to(self.known.device)
+        self.fill(known=known.new_empty(0) if known.all() else known.contiguous())
+
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, for model files."""
         names = ("sites", "in_channels", "out_channels", "width", "context", "corrects")
         return {name: getattr(self, name) for name in names}
+
+
+def _lent(values: Tensor, known: Tensor) -> Tensor:
+    """``(..., sites)`` with the known sites' mean at the others.
+
+    Zero would not do there, since training leaves part of what all sites share in their own values.
+    """
+    total = values.where(known, 0).sum(-1, keepdim=True)
+    return values.where(known, total / known.sum(-1, keepdim=True).clamp_min(1))
