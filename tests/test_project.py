@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,6 @@ PAGES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning:arviz")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -120,13 +120,18 @@ def test_the_other_experiments_write_their_metrics(briefly, tmp_path, monkeypatc
     assert len(metrics()["seeds"]["0"]) == 4
 
 
-@pytest.mark.filterwarnings("ignore::pyro_genuq.UnresolvedWarning")
-def test_the_pde_experiments_write_their_metrics(tmp_path, monkeypatch):
-    def metrics(experiment, *arguments):
+@pytest.fixture
+def metrics(tmp_path):
+    def run(experiment, *arguments):
         experiment.main(["--out", str(tmp_path), "--seeds", "0", *arguments])
         return json.loads((tmp_path / "metrics.json").read_text())
 
     matplotlib.use("agg")
+    return run
+
+
+@pytest.mark.filterwarnings("ignore::pyro_genuq.UnresolvedWarning")
+def test_the_pde_experiments_write_their_metrics(metrics, tmp_path, monkeypatch):
     found = metrics(pdes, "--problems", "elliptic", "--solvers", "qep", "pinn", "--epochs", "2")
     assert found["elliptic/qep"]["error"] < 1e-6 < found["elliptic/pinn"]["error"]
     assert (tmp_path / "elliptic.csv").read_text().splitlines()[1].startswith("qep,")
@@ -134,12 +139,20 @@ def test_the_pde_experiments_write_their_metrics(tmp_path, monkeypatch):
     monkeypatch.setattr(q_sweep, "COUNTS", (200,))
     found = metrics(q_sweep, "--problems", "burgers")
     assert found["burgers/joint/q=1.0"]["error"] < 0.027 and (tmp_path / "convergence.png").exists()
+
+
+@pytest.mark.filterwarnings("ignore::pyro_genuq.UnresolvedWarning")
+def test_the_studies_of_data_and_size_write_their_metrics(metrics, monkeypatch):
     monkeypatch.setitem(outliers.SOLVERS, "q=2", partial(outliers.SOLVERS["q=2"], budget=2000))
     found = metrics(outliers, "--problems", "elliptic")
     assert 5 * found["elliptic/5%/pointwise"]["error"] < found["elliptic/5%/q=2"]["error"]
     assert 0.09 < metrics(viscosity)["viscosity"]["lower"] < 0.11
     found = metrics(collocation, "--inducing-points", "200", "--points", "3000")
     assert found["3000"]["error"] < 0.03 < found["3000"]["peak_gb"]
+
+
+def test_the_hard_problems_are_scored_on_published_solutions(metrics, tmp_path, monkeypatch):
+    monkeypatch.setitem(hard_pdes.CASES, "shock", replace(hard_pdes.CASES["shock"], resolution=50))
     x, t = torch.linspace(-1, 1, 40).double(), torch.linspace(0, 1, 7).double()
     u = burgers.truth(torch.cartesian_prod(x, t), 0.01 / torch.pi).view(40, 7)
     savemat(tmp_path / "burgers_shock.mat", {"x": x[:, None], "t": t[:, None], "usol": u})
