@@ -8,7 +8,11 @@ from torch import Tensor, nn
 
 def dense_forward(layer: nn.Linear, x: Tensor) -> Tensor:
     """``layer(x)``. Under ``vmap``, torch's own would copy ``x`` once for each matrix."""
-    product = _Product.apply(layer.weight[None], x.reshape(1, -1, layer.in_features))[0]
+    rows = x.reshape(-1, layer.in_features)
+    if len(rows) == 1:  # no larger than the matrices, and faster than a batch of thin products
+        product = (layer.weight * rows).sum(1, keepdim=True)
+    else:
+        product = _Product.apply(layer.weight[None], rows[None])[0]
     if layer.bias is not None:
         product = product + layer.bias[:, None]
     return product.T.reshape(*x.shape[:-1], layer.out_features)
