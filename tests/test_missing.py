@@ -80,6 +80,7 @@ def test_a_site_without_data_follows_the_others(width, tmp_path):
     method = gq.GenUQ(gq.nets.Channels(gq.nets.SiteNet((20,), width=width), "last"))
     with pytest.warns(gq.MissingValueWarning, match="1 of y's 20 points"):
         gq.fit(method, x, seen, epochs=100, learning_rate=1e-2, seed=0)
+    assert (method.predict(x).mean - y)[:, 3].square().mean().sqrt() < 0.8
     assert (method.predict(x).mean - x[..., 0] - 2)[:, 3].mean().abs() < 0.15
     gq.save(method, tmp_path / "sites.safetensors")
     loaded = gq.load(tmp_path / "sites.safetensors")

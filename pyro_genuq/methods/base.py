@@ -16,6 +16,7 @@ from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
 from ..infer.probing import activations, evaluating, output_shape, take, widest_layer
 from ..nets import MLP, Channels, ConvNet, PODDeepONet, SiteNet
+from ..nets.channels import channels_first
 from ..nets.mesh_net import MeshNet
 from ..seeding import forked_rng
 from .moments import Moments
@@ -115,8 +116,8 @@ class Method(Predictor):
         inner = net.net if isinstance(net, Channels) else net
         if isinstance(inner, SiteNet):
             inner.take_units(scale, units[1])
-            last = isinstance(net, Channels) and net.outputs == "last"
-            inner.take_seen((outputs.seen.movedim(-1, 0) if last else outputs.seen) > 0)
+            place = net.outputs if isinstance(net, Channels) else "first"
+            inner.take_seen(channels_first(outputs.seen[None] > 0, place))
         self.outputs.assign(*units, outputs.dtype, like)
         self.num_examples.fill_(outputs.count)
 
