@@ -20,7 +20,8 @@ from .batches import Batch
 from .checkpoint import Stage
 from .history import History
 from .plan import Plan
-from .schedules import Schedule, descend
+from .schedules import Schedule
+from .step import Step
 from .weights import Average, Snapshot
 
 _BLOW_UP = 30  # times the starting loss
@@ -120,13 +121,14 @@ class Trainer:
         done, total = len(history.train) - now.start, now.epochs * self.steps_per_epoch
         if saved:
             self._unpack(saved, optimizers, average)
+        step = Step(self.module, self._loss, optimizers, average)
         bar = tqdm(total=now.epochs, initial=done, unit="epoch", disable=self.hide_bar, leave=False)
         self.module.zero_grad()
         try:
             for epoch in range(done, now.epochs):
                 steps = range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
-                rates = [rate * self.schedule.rate(step, total) for step in steps]
-                history.train.append(self._epoch(optimizers, rates, average))
+                rates = [rate * self.schedule.rate(index, total) for index in steps]
+                history.train.append(self._epoch(step, rates))
                 history.learning_rate.append(rates[-1])
                 with average.applied() if average else nullcontext():
                     self._judge(last=epoch == now.epochs - 1)
@@ -143,21 +145,20 @@ class Trainer:
             self.best.restore()
             self.module.zero_grad()
 
-    def _epoch(
-        self, optimizers: list[torch.optim.Optimizer], rates: list[float], average: Average | None
-    ) -> float:
+    def _loss(self, batches: Sequence[Batch]) -> Tensor:
+        """The sum over the members of their mean loss for an example."""
+        return self.losses(batches).sum() * (len(batches) / sum(len(x) for x, _ in batches))
+
+    def _epoch(self, step: Step, rates: list[float]) -> float:
         total: Tensor | float = 0.0
         count = 0
-        for step, batches in enumerate(zip(*self.plan.train, strict=False)):
-            loss, examples = self.losses(batches).sum(), sum(len(x) for x, _ in batches)
-            (loss * (len(batches) / examples)).backward()
+        for index, batches in enumerate(zip(*self.plan.train, strict=False)):
             try:
-                descend(optimizers, rates[min(step, len(rates) - 1)])
+                loss = step(batches, rates[min(index, len(rates) - 1)])
             except torch.linalg.LinAlgError:  # the preconditioner met a gradient that is not finite
                 return math.nan
-            if average:
-                average.update()
-            total, count = total + loss.detach(), count + examples
+            examples = sum(len(x) for x, _ in batches)
+            total, count = total + loss * (examples / len(batches)), count + examples
         return float(total) / max(1, count)
 
     def _judge(self, last: bool) -> None:
