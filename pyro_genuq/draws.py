@@ -15,15 +15,10 @@ def check_count(draws: Tensor, name: str) -> None:
         )
 
 
-def checked_draws(
-    draws: Array, target: Array, mask: Array | None, examples: bool = True
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """All three as tensors on the device of the draws, finite wherever the mask keeps a point.
-
-    Where the target is NaN, the mask that is returned is false.
-    """
+def matched(draws: Array, target: Array, examples: bool = True) -> tuple[Tensor, Tensor]:
+    """Both as floating tensors on the device of the draws, with shapes that agree."""
     draws = as_tensor(draws, "draws")
-    target = as_tensor(target, "target").to(draws.device)
+    target = as_tensor(target, "target")
     check_count(draws, "draws")
     if draws.shape[1:] != target.shape or (examples and target.ndim == 0):
         raise ValueError(
@@ -32,7 +27,17 @@ def checked_draws(
         )
     if not draws.is_floating_point() and not draws.is_complex():
         draws = draws.double()
-    target = target.to(torch.promote_types(target.dtype, torch.float32))
+    return draws, target.to(draws.device, torch.promote_types(target.dtype, torch.float32))
+
+
+def checked_draws(
+    draws: Array, target: Array, mask: Array | None, examples: bool = True
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """All three as :func:`matched` tensors, finite wherever the mask keeps a point.
+
+    Where the target is NaN, the mask that is returned is false.
+    """
+    draws, target = matched(draws, target, examples)
     keep = None if mask is None else _checked_mask(mask, target)
     if target.detach().sum().isnan():
         keep = ~target.isnan() if keep is None else keep & ~target.isnan()

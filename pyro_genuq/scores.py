@@ -6,16 +6,17 @@ to score, the score is NaN, so average with ``nanmean``.
 """
 
 import math
+from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .arrays import Array, as_tensor, check_finite, sort_last
-from .draws import check_count, checked_draws, like_target, masked, point_weights
+from .arrays import Array, as_tensor, check_finite
+from .distances import BLOCK, energy, quick_energy, real_points, sorted_crps, summed_distances
+from .draws import check_count, checked_draws, like_target, masked, matched, point_weights
 
 __all__ = ["crps", "energy_distance", "energy_score", "relative_energy_distance", "variogram_score"]
-
-_BLOCK = 2**22  # elements in the largest temporary
 
 
 def energy_score(
@@ -50,17 +51,23 @@ def energy_score(
         tensor([5.])
     """
     check_beta(beta)
-    draws, target, keep = checked_draws(draws, target, mask)
+    draws, target = matched(draws, target)
+    step = max(1, BLOCK // (len(draws) * max(len(draws), math.prod(target.shape[1:]))))
+    blocks = draws.split(step, 1) if len(target) > step else [draws]
+    rows = [slice(index * step, (index + 1) * step) for index in range(len(blocks))]
+    if weights is None and mask is None:
+        quick = (quick_energy(x, target[part], beta) for x, part in zip(blocks, rows, strict=True))
+        found: list[Any] = list(takewhile(lambda scores: scores is not None, quick))
+        if len(found) == len(blocks):
+            return torch.cat(found) if len(found) > 1 else found[0]
+    _, _, keep = checked_draws(draws, target, mask)
     root = None if weights is None else point_weights(weights, target).sqrt()
-    step = max(1, _BLOCK // max(1, len(draws) * math.prod(target.shape[1:])))
     scores = []
-    for start in range(0, max(1, len(target)), step):
-        rows = slice(start, start + step)
-        errors = _errors(draws[:, rows], target[rows], None if keep is None else keep[rows])
-        errors = errors if root is None else errors * root[rows]
-        # In float32, squares overflow in extreme units and a small exponent magnifies near ties.
+    for x, part in zip(blocks, rows, strict=True):
+        errors = _errors(x, target[part], None if keep is None else keep[part])
+        errors = errors if root is None else errors * root[part]
         precise = errors.to(torch.promote_types(errors.dtype, torch.float64))
-        scores.append(score_errors(precise, beta).to(errors.real.dtype))
+        scores.append(energy(precise, beta).to(errors.real.dtype))
     return _unless_missing(torch.cat(scores), target, mask)
 
 
@@ -86,8 +93,8 @@ def crps(draws: Array, target: Array, *, mask: Array | None = None) -> Tensor:
     if draws.is_complex() or target.is_complex():
         raise TypeError("CRPS needs real values. Score the real and imaginary parts apart.")
     errors = _errors(draws, target, keep).reshape(len(draws), target.numel())
-    blocks = errors.split(max(1, _BLOCK // len(draws)), dim=1)
-    scores = torch.cat([_sorted_crps(block.T) for block in blocks]).reshape(target.shape)
+    blocks = errors.split(max(1, BLOCK // len(draws)), dim=1)
+    scores = torch.cat([sorted_crps(block.T) for block in blocks]).reshape(target.shape)
     return _unless_missing(scores, target, mask)
 
 
@@ -137,7 +144,7 @@ def variogram_score(
         first = torch.randint(points, (max_pairs,), generator=generator)
         second = (first + torch.randint(1, points, (max_pairs,), generator=generator)) % points
     first, second = first.to(draws.device), second.to(draws.device)
-    step = max(1, _BLOCK // (4 * count * max(1, len(first), points)))
+    step = max(1, BLOCK // (4 * count * max(1, len(first), points)))
     scores = []
     for x, y, w in zip(draws.split(step, 1), target.split(step), mass.split(step), strict=True):
         x = x.reshape(count, len(y), points).permute(2, 1, 0).contiguous()
@@ -204,55 +211,6 @@ def check_beta(beta: float) -> None:
         raise ValueError(f"beta must lie strictly between 0 and 2, but is {beta}. Try beta=1.")
 
 
-def score_errors(errors: Tensor, beta: float) -> Tensor:
-    """The energy score of weighted, unchecked ``draws - target``: ``(draws, examples, ...)``."""
-    points = _by_example(errors)
-    count = points.shape[1]
-    if beta == 1 and points.shape[2] == 1:
-        return _sorted_crps(points[..., 0])
-    squares = points.square().sum(-1)
-    miss = _power(squares, squares == 0, beta).mean(-1)
-    centred = points - points.detach().mean(1, keepdim=True)
-    spread = _summed_distances(centred, centred, beta) / (count * (count - 1))
-    return miss - spread / 2
-
-
-def _by_example(draws: Tensor) -> Tensor:
-    """``(draws, examples, *points)`` as real ``(examples, draws, points)``, float32 or better."""
-    if draws.is_complex():
-        draws = torch.view_as_real(draws)
-    flat = draws.reshape(*draws.shape[:2], math.prod(draws.shape[2:]))
-    return flat.transpose(0, 1).to(torch.promote_types(flat.dtype, torch.float32))
-
-
-def _power(squares: Tensor, tied: Tensor, beta: float) -> Tensor:
-    """``squares ** (beta / 2)``, with value and gradient zero where ``tied``."""
-    return squares.masked_fill(tied, 1).pow(beta / 2).masked_fill(tied, 0)
-
-
-def _summed_distances(a: Tensor, b: Tensor, beta: float) -> Tensor:
-    """Sum ``|a_i - b_j| ** beta`` over i and j, for centred ``(examples, draws, points)``."""
-    resolution = torch.finfo(a.dtype).eps ** 0.85  # of a squared distance from a Gram matrix
-    b_squares = b.square().sum(-1)
-    a_squares = b_squares if a is b else a.square().sum(-1)
-    step = max(1, _BLOCK // max(1, len(b) * b.shape[1]))
-    total = a.new_zeros(len(a))
-    for rows, row_squares in zip(a.split(step, 1), a_squares.split(step, 1), strict=True):
-        lengths = row_squares[:, :, None] + b_squares[:, None, :]
-        squares = torch.baddbmm(lengths, rows, b.mT, alpha=-2)
-        total = total + _power(squares, squares <= resolution * lengths.detach(), beta).sum((1, 2))
-    return total
-
-
-def _sorted_crps(errors: Tensor) -> Tensor:
-    """CRPS along the last axis. Sorting sums the pair distances in n log n time."""
-    count = errors.shape[-1]
-    ordered = sort_last(errors)
-    ranks = torch.arange(1 - count, count, 2, dtype=errors.dtype, device=errors.device)
-    centred = ordered - ordered[..., count // 2, None]
-    return errors.abs().mean(-1) - centred @ ranks / (count * (count - 1))
-
-
 def _distance_and_spread(
     draws: Array, truth: Array, beta: float, weights: Array | None, mask: Array | None
 ) -> tuple[Tensor, Tensor]:
@@ -269,10 +227,10 @@ def _distance_and_spread(
     distances, spreads = [], []
     for i in range(len(first)):
         centre = truth[:, i].to(precise).mean(0)
-        x, y = (_by_example((side[:, i, None] - centre) * root[i]) for side in (draws, truth))
-        spreads.append(_summed_distances(y, y, beta) / (m * (m - 1)))
-        own = _summed_distances(x, x, beta) / (n * (n - 1))
-        distances.append(2 * _summed_distances(x, y, beta) / (n * m) - own - spreads[-1])
+        x, y = (real_points((side[None, :, i] - centre) * root[i], 2) for side in (draws, truth))
+        spreads.append(summed_distances(y, y, beta) / (m * (m - 1)))
+        own = summed_distances(x, x, beta) / (n * (n - 1))
+        distances.append(2 * summed_distances(x, y, beta) / (n * m) - own - spreads[-1])
     return torch.cat(distances), torch.cat(spreads)
 
 

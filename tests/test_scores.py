@@ -115,10 +115,37 @@ def test_float32_is_accurate_at_a_large_offset():
     torch.testing.assert_close(scores.energy_score(draws, target), exact.float(), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("unit", [1e-25, 1.0, 1e25])
+@pytest.mark.parametrize("outlier", [1.0, 30.0, 1e4])
+def test_float32_is_accurate_in_any_unit_and_with_an_outlier(unit, outlier):
+    draws, target = unit * torch.randn(16, 4, 3), unit * torch.randn(4, 3)
+    draws[0] *= outlier
+    exact = by_definition(draws.double(), target.double())
+    torch.testing.assert_close(scores.energy_score(draws, target), exact.float(), rtol=1e-3, atol=0)
+
+
+@given(cases(), betas)
+def test_gradients_for_draws_and_target_are_those_of_the_definition(case, beta):
+    draws, target, weights = case
+    given = draws.requires_grad_(), target.requires_grad_()
+    shares = weights.flatten()[: len(target)]
+    found = torch.autograd.grad(scores.energy_score(*given, beta=beta) @ shares, given)
+    expected = torch.autograd.grad(by_definition(*given, beta) @ shares, given)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_autocast_does_not_lower_the_precision_of_a_score():
+    draws, target = torch.randn(9, 5, 30), torch.randn(5, 30)
+    exact = scores.energy_score(draws, target), scores.crps(draws, target)
+    with torch.autocast("cpu", torch.bfloat16):
+        lowered = scores.energy_score(draws, target), scores.crps(draws, target)
+    torch.testing.assert_close(lowered, exact, rtol=0, atol=0)
+
+
 def test_blocks_do_not_change_the_result(monkeypatch):
     draws, target = torch.randn(9, 5, 3), torch.randn(5, 3)
     whole = scores.energy_score(draws, target), scores.crps(draws, target)
-    monkeypatch.setattr(scores, "_BLOCK", 20)
+    monkeypatch.setattr(scores, "BLOCK", 20)
     blocked = scores.energy_score(draws, target), scores.crps(draws, target)
     torch.testing.assert_close(blocked, whole)
 

@@ -16,7 +16,8 @@ from pyro.util import warn_if_nan
 from torch import Tensor
 
 from ..arrays import check_finite
-from ..scores import check_beta, score_errors
+from ..distances import energy
+from ..scores import check_beta
 from .bound_loss import BoundLoss
 
 type Program = Callable[..., Any]
@@ -149,7 +150,7 @@ class EnergyScore(ELBO):
             errors = torch.stack([_errors(run, ()) for run in runs])
         shape = errors.shape[1 : errors.ndim - len(site["fn"].event_shape)]
         flat = errors.reshape(len(errors), shape.numel(), math.prod(site["fn"].event_shape))
-        return (score_errors(flat, self.beta).reshape(shape) * site["scale"]).sum()
+        return (energy(flat, self.beta).reshape(shape) * site["scale"]).sum()
 
 
 class _Replay(poutine.messenger.Messenger):
