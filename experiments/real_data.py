@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,27 +48,55 @@ def ridge(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
 
 
 def engression(x: Tensor, y: Tensor, epochs: int | None, seed: int) -> Sampler:
-    """The peer, tuned: 3 layers, a rate of 1e-3, 300 epochs, and the last 15% for validation.
+    """The peer, tuned."""
+    peer = Engression(x, y)
+    sample = peer.sampler(peer.fit(*validation_rows(y), epochs))
+    return lambda new: torch.cat([sample(new, 100) for _ in range(DRAWS // 100)])
 
-    It takes no missing values, so those get their point's mean, or the mean of all. The UCI
-    tables are sorted, which would spoil its validation, so their rows are shuffled.
+
+def validation_rows(y: Tensor) -> tuple[Tensor, Tensor]:
+    """The first 85% of the rows and the rest. The UCI tables are sorted, so theirs are shuffled."""
+    rows, cut = (
+        torch.randperm(len(y)) if y.ndim == 1 else torch.arange(len(y)),
+        round(0.85 * len(y)),
+    )
+    return rows[:cut], rows[cut:]
+
+
+class Engression:
+    """Tuned engression on some examples: 3 layers, a rate of 1e-3 and 300 epochs.
+
+    It takes no missing values, so those get their point's mean, or the mean of all.
     """
-    from engression import engression as train
 
-    def table(values: Tensor, like: Tensor) -> Tensor:
-        filler = like.nanmean(0).nan_to_num(float(like.nanmean()))
-        return values.where(~values.isnan(), filler).reshape(len(values), -1).float()
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.filler, self.shape = _filler(x), y.shape[1:]
+        self.u, self.v = _table(x, self.filler), _table(y, _filler(y))
 
-    rows = torch.randperm(len(x)) if y.ndim == 1 else torch.arange(len(x))
-    u, v, cut = table(x, x)[rows], table(y, y)[rows], round(0.85 * len(x))
-    settings = {"num_layer": 3, "lr": 1e-3, "num_epochs": epochs or 300, "batch_size": 64}
-    model = train(u[:cut], v[:cut], x_val=u[cut:], y_val=v[cut:], verbose=False, **settings)
+    def fit(self, train: Tensor, held: Tensor, epochs: int | None) -> Any:
+        """A model that trains on some rows and keeps the weights that are best on others."""
+        from engression import engression as fit
 
-    def sample(new: Tensor) -> Tensor:
-        draws = torch.cat([model.sample(table(new, x), 100) for _ in range(DRAWS // 100)], -1)
-        return draws.movedim(-1, 0).reshape(DRAWS, len(new), *y.shape[1:])
+        settings = {"num_layer": 3, "lr": 1e-3, "num_epochs": epochs or 300, "batch_size": 64}
+        u, v = self.u, self.v
+        return fit(u[train], v[train], x_val=u[held], y_val=v[held], verbose=False, **settings)
 
-    return sample
+    def sampler(self, model: Any) -> Callable[[Tensor, int], Tensor]:
+        """A model's draws, laid out as those of a method's ``sample``."""
+
+        def sample(new: Tensor, count: int) -> Tensor:
+            draws = model.sample(_table(new, self.filler), count)
+            return draws.movedim(-1, 0).reshape(count, len(new), *self.shape)
+
+        return sample
+
+
+def _filler(values: Tensor) -> Tensor:
+    return values.nanmean(0).nan_to_num(float(values.nanmean()))
+
+
+def _table(values: Tensor, filler: Tensor) -> Tensor:
+    return values.where(~values.isnan(), filler).reshape(len(values), -1).float()
 
 
 FITS = {fit.__name__: fit for fit in (auto, plain, ridge, engression)}
