@@ -1,0 +1,1 @@
+"""Speed and memory, beside peers and beside targets. Run ``python -m experiments.benchmark``."""

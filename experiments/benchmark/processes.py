@@ -1,0 +1,61 @@
+"""``fit`` in two processes under torchrun against one, with the same global batch."""
+
+import math
+import sys
+from statistics import mean, stdev
+
+import torch
+
+import pyro_genuq as gq
+from models import elu
+
+from .. import periodic_study
+from ..runs import Scores
+from . import fresh
+from .findings import Findings, Options, Table, Target
+
+EPOCHS, BATCH = 20, 64
+
+
+def run(options: Options) -> Findings:
+    """A short fit of the ELU operator for each seed, on the CPU with a thread for each process."""
+    if len(options.seeds) < 2:
+        yield "Skipped processes: it takes two seeds or more to know the noise."
+        return
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback}
+    rows = {}
+    for count, name in enumerate(("one process", "two processes"), 1):
+        arguments = list(options.seeds), EPOCHS
+        runs = fresh.call(f"{__name__}:fits", *arguments, processes=count, env=env).result
+        reds = [run["red"] for run in runs]
+        rows[name] = {
+            "RED": mean(reds),
+            "standard error": stdev(reds) / math.sqrt(len(reds)),
+            "fit seconds": mean(run["seconds"] for run in runs),
+        }
+    yield Table(f"ELU after {EPOCHS} epochs: means of {len(options.seeds)} seeds", rows)
+    one, two = rows.values()
+    gap = abs(one["RED"] - two["RED"]) / math.hypot(one["standard error"], two["standard error"])
+    yield Target("gap in RED between two processes and one, in standard errors", gap, "<=", 2)
+
+
+def fits(seeds: list[int], epochs: int) -> list[Scores]:
+    """What every process runs."""
+    runs = []
+    for seed in seeds:
+        torch.manual_seed(seed)
+        study = periodic_study.draw(elu.operator)
+        method = gq.GenUQ(study.network())
+        history = gq.fit(
+            method,
+            *study.train,
+            validation=study.validation,
+            epochs=epochs,
+            batch_size=BATCH,
+            seed=seed,
+        )
+        draws = method.sample(study.inputs, study.draws, seed=seed)
+        red = gq.scores.relative_energy_distance(draws, study.truth).item()
+        runs.append({"red": red, "seconds": history.seconds})
+    return runs
