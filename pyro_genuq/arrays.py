@@ -1,9 +1,11 @@
 """Users' arrays as checked tensors."""
 
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 type Array = Tensor | ArrayLike
+_COPIED = 2**24  # bytes, up to which an array that torch cannot share is simply copied
+_BLOCK = 2**22  # numbers that a mask is made for at a time
 
 
 class MissingValueWarning(UserWarning):
@@ -24,12 +28,41 @@ def as_tensor(values: Array, name: str) -> Tensor:
     if np.ma.is_masked(values):  # the numbers under a mask are filler, not data
         values = np.ma.asarray(values, float).filled(np.nan)
     try:
-        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        array = np.asarray(values)
+        return torch.from_numpy(np.require(array, _torch_dtype(array.dtype), ["C", "W"]))
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a tensor or a rectangular array of numbers, but this "
             f"{type(values).__name__} is not one ({error})"
         ) from error
+
+
+def _torch_dtype(dtype: np.dtype) -> np.dtype:
+    """The nearest type that torch can compute with."""
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        return np.promote_types(dtype, np.float32)
+    return np.dtype(float) if dtype.type is np.longdouble else dtype.newbyteorder("=")
+
+
+def is_stored(values: Any) -> bool:
+    """Whether it is an array that lies in a file, or that :func:`as_tensor` would have to copy."""
+    if not isinstance(values, np.ndarray):
+        return isinstance(values, getattr(sys.modules.get("h5py"), "Dataset", ()))
+    shared = values.flags.carray and values.dtype == _torch_dtype(values.dtype)
+    return isinstance(values, np.memmap) or (not shared and values.nbytes > _COPIED)
+
+
+def read_rows(values: Any, rows: Tensor, name: str) -> Tensor:
+    """A copy of those rows of any array, for which no others are read."""
+    if isinstance(values, Tensor):
+        return values.detach()[rows]
+    if isinstance(values, np.ndarray) or not is_stored(values):
+        return as_tensor(np.asanyarray(values)[rows.numpy()], name)
+    # HDF5 takes rising indices only, and reads a range much faster.
+    distinct, places = np.unique(rows.numpy(), return_inverse=True)
+    first, last = int(distinct[0]), int(distinct[-1])
+    index = slice(first, last + 1) if last - first < len(distinct) else distinct
+    return as_tensor(values[index][places], name)
 
 
 def check_finite(values: Tensor, name: str, missing: bool = False) -> None:
@@ -38,13 +71,17 @@ def check_finite(values: Tensor, name: str, missing: bool = False) -> None:
     if values.detach().sum().isfinite():
         return
     for test, kind in ((torch.isnan, "NaN (missing)"), (torch.isinf, "infinite"))[missing:]:
-        bad = test(values)
-        if bad.any():
-            first = tuple(bad.nonzero()[0].tolist())
+        blocks = values.split(_block_rows(values)) if values.ndim else [values]
+        if count := sum(int(test(block).sum()) for block in blocks):
+            first = tuple(test(values).nonzero()[0].tolist())
             raise ValueError(
-                f"{name} has {int(bad.sum())} {kind} values, the first at index {first}. "
+                f"{name} has {count} {kind} values, the first at index {first}. "
                 "Drop those examples or fill the values in."
             )
+
+
+def _block_rows(values: Tensor) -> int:
+    return max(1, _BLOCK * len(values) // values.numel())
 
 
 def check_whole(value: int, name: str, least: int = 1) -> None:
@@ -73,12 +110,19 @@ def as_examples(values: Array, name: str, missing: bool = False) -> Tensor:
 def as_pairs(x: Array, y: Array, prefix: str = "") -> tuple[Tensor, Tensor]:
     """Return inputs and targets as checked tensors of equal length. NaN is a missing value."""
     inputs, targets = as_examples(x, f"{prefix}x", True), as_examples(y, f"{prefix}y", True)
-    if len(inputs) != len(targets):
-        raise ValueError(
-            f"Mismatched lengths: {prefix}x has {len(inputs)} examples and {prefix}y has "
-            f"{len(targets)}. Both need one row per example, examples first."
-        )
+    check_lengths(inputs, targets, prefix)
     return inputs, targets
+
+
+def check_lengths(x: Any, y: Any, prefix: str = "") -> None:
+    """Raise unless both arrays hold the same number of examples, and some."""
+    if len(x) != len(y):
+        raise ValueError(
+            f"Mismatched lengths: {prefix}x has {len(x)} examples and {prefix}y has "
+            f"{len(y)}. Both need one row per example, examples first."
+        )
+    if not len(x):
+        raise ValueError(f"{prefix}x holds no examples. Give at least one.")
 
 
 def exact_dtype(values: Tensor) -> torch.dtype:
@@ -88,9 +132,22 @@ def exact_dtype(values: Tensor) -> torch.dtype:
     return torch.float64 if values.element_size() > 2 else torch.float32
 
 
+def has_target(y: Tensor) -> Tensor:
+    """Whether each row has at least one target, on the CPU."""
+    if not y.sum().isnan():
+        return torch.ones(len(y), dtype=torch.bool)
+    blocks = y.split(_block_rows(y))
+    return torch.cat([~block.isnan().reshape(len(block), -1).all(1) for block in blocks]).cpu()
+
+
 def labelled(y: Tensor) -> Tensor:
     """The rows that have at least one target."""
-    rows = (~y.isnan()).reshape(len(y), -1).any(1).nonzero()[:, 0].cpu()
+    return labelled_among(has_target(y))
+
+
+def labelled_among(flags: Tensor) -> Tensor:
+    """:func:`labelled`, from the results of :func:`has_target`."""
+    rows = flags.nonzero()[:, 0]
     if not len(rows):
         raise ValueError("y is missing in every example. Check that it holds the right array.")
     return rows

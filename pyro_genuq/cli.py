@@ -54,13 +54,13 @@ class Training:
     seed: int = 0
     overwrite: bool = False
 
-    def read(self, files: tuple[Path, ...]) -> tuple[Any, Any, Any, Any]:
+    def read(self, files: tuple[Path, ...], stream: bool = False) -> tuple[Any, Any, Any, Any]:
         """The variables, ``x``, ``y`` and the split."""
         from .io.variables import Variables, read_groups
 
         if self.groups and self.split != "auto":
             raise ValueError("--groups is a split of its own. Leave --split out.")
-        found = Variables.read(files, self.inputs, self.outputs, _axis(self.example_axis))
+        found = Variables.read(files, self.inputs, self.outputs, _axis(self.example_axis), stream)
         return *found, read_groups(files, self.groups) if self.groups else self.split
 
     def options(self) -> dict[str, Any]:
@@ -87,18 +87,26 @@ def fit(
         ridge: Whether ridge regression may have a share in the model.
         resume: Go on from the checkpoint of the same command.
     """
-    checkpoint = out.with_name(out.name + ".checkpoint")
-    _check_free(out, training.overwrite, files)
-    if checkpoint.exists() and not (resume or training.overwrite):
-        raise FileExistsError(f"{checkpoint} is an unfinished fit. Add --resume or --overwrite.")
-    _check_free(checkpoint, True, files)
-    variables, x, y, split = training.read(files)
-    options = training.options()
-    if not resume:
+    from .training.team import Team
+
+    checkpoint, team = out.with_name(out.name + ".checkpoint"), Team.joined()
+    with team.together():
+        if team.leads:
+            _check_free(out, training.overwrite, files)
+            if checkpoint.exists() and not (resume or training.overwrite):
+                raise FileExistsError(
+                    f"{checkpoint} is an unfinished fit. Add --resume or --overwrite."
+                )
+            _check_free(checkpoint, True, files)
+        variables, x, y, split = training.read(files, stream=True)
+        options = training.options()
+    if team.leads and not resume:
         checkpoint.unlink(missing_ok=True)
     model = gq.auto_fit(
         x, y, method=_kind(method), ridge=ridge, split=split, checkpoint=checkpoint, **options
     )
+    if not team.leads:
+        return
     model.notes["variables"] = asdict(variables)
     _check_free(out, training.overwrite, files)
     gq.save(model, out)
@@ -135,6 +143,8 @@ def sample(
     from .io.draws_file import check_draws_path, write_draws
     from .io.variables import Variables
 
+    if not _leads():
+        return
     check_draws_path(out)
     _check_free(out, overwrite, (model, *files))
     method = gq.load(model).to(_device(device))
@@ -165,16 +175,19 @@ def compare(
         test_share: Without those, the share of the examples to test on.
     """
     from .contest import contest, set_aside
+    from .training.team import Team
     from .writing import write_atomically
 
-    table_path, page_path = out / "scores.csv", out / "report.html"
-    for path in (table_path, page_path):
-        _check_free(path, training.overwrite, (*files, *(test or ())))
-    variables, x, y, split = training.read(files)
-    if test:
-        train, held, how = (x, y), variables.pairs(test, _axis(training.example_axis)), "as given"
-    else:
-        train, held, split, how = set_aside(x, y, test_share, split, training.seed)
+    table_path, page_path, team = out / "scores.csv", out / "report.html", Team.joined()
+    with team.together():
+        for path in (table_path, page_path) if team.leads else ():
+            _check_free(path, training.overwrite, (*files, *(test or ())))
+        variables, x, y, split = training.read(files)
+        options, axis = training.options(), _axis(training.example_axis)
+        if test:
+            train, held, how = (x, y), variables.pairs(test, axis), "as given"
+        else:
+            train, held, split, how = set_aside(x, y, test_share, split, training.seed)
     table, page = contest(
         {name: _kind(name) for name in methods},
         train,
@@ -186,8 +199,10 @@ def compare(
         ],
         output_names=variables.outputs if len(variables.outputs) > 1 else None,
         split=split,
-        **training.options(),
+        **options,
     )
+    if not team.leads:
+        return
     write_atomically(table_path, table.to_csv().encode())
     write_atomically(page_path, page.encode())
     shown = table[["energy_score", "difference", "difference_se", "crps", "rmse", "coverage"]]
@@ -207,13 +222,14 @@ def inspect(file: Path, /) -> None:
     """
     from .io.summary import summarize
 
-    print(*summarize(file), sep="\n")
+    if _leads():
+        print(*summarize(file), sep="\n")
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command. A fault in what it was given is one line and an exit status of 1 or 2."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        warnings.showwarning = _warn
         try:
             app(arguments, print_error=False, exit_on_error=False)
         except (CycloptsError, ValueError, TypeError, OSError) as error:
@@ -223,6 +239,18 @@ def main(arguments: list[str] | None = None) -> int:
             _say("Interrupted. To go on with a fit, repeat the command with --resume.")
             return 130
     return 0
+
+
+def _leads() -> bool:
+    """Whether this process writes. Under ``torchrun``, only the first does."""
+    from .training.team import launched
+
+    return launched()[0] == 0
+
+
+def _warn(message: Any, *_: Any, **__: Any) -> None:
+    if _leads():
+        _say(f"warning: {message}")
 
 
 def _say(message: str) -> None:
@@ -251,9 +279,6 @@ def _kind(name: str) -> Any:
 def _device(name: str | None) -> Any:
     import torch
 
-    try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"There is no device {name!r} here. Try --device cpu.") from error
+    from .training.devices import checked_device
+
+    return checked_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))

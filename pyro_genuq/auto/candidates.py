@@ -17,7 +17,6 @@ from ..nets.grids import SHORTEST_GRID
 type Shape = tuple[int, ...]
 _PLACES: tuple[Place, ...] = (None, "first", "last")
 _COLUMNS = 128  # the most that get pieces of their own
-_GLANCE = 2**22  # numbers that the kind of data is judged from
 _CONTEXT = 100  # examples, below which a summary of the whole input only identifies them
 _DENSE = 2**14  # the most inputs or outputs that a dense layer is tried on, if there is a choice
 
@@ -42,9 +41,13 @@ class Candidate:
         return method
 
 
-def candidates(x: Tensor, y: Tensor) -> list[Candidate]:
-    """Dense networks for any examples, and more where inputs and outputs share a grid."""
-    found, inputs, outputs = _on_a_grid(x, y), tuple(x.shape[1:]), tuple(y.shape[1:])
+def candidates(x: Tensor, y: Tensor, count: int | None = None) -> list[Candidate]:
+    """Dense networks for any examples, and more where inputs and outputs share a grid.
+
+    ``x`` and ``y`` may be a sample of ``count`` examples.
+    """
+    found = _on_a_grid(x, y, count or len(x))
+    inputs, outputs = tuple(x.shape[1:]), tuple(y.shape[1:])
     columns, points = math.prod(inputs), math.prod(outputs)
     generated = ("layers.4",) if points <= 4 else ("layers.2.bias", "layers.4.bias")
 
@@ -61,7 +64,7 @@ def candidates(x: Tensor, y: Tensor) -> list[Candidate]:
     return found
 
 
-def _on_a_grid(x: Tensor, y: Tensor) -> list[Candidate]:
+def _on_a_grid(x: Tensor, y: Tensor, count: int) -> list[Candidate]:
     inputs, outputs = tuple(x.shape[1:]), tuple(y.shape[1:])
     layouts = [
         (grid, (first, second), (before, after))
@@ -72,8 +75,7 @@ def _on_a_grid(x: Tensor, y: Tensor) -> list[Candidate]:
     if not layouts:
         return []
     grid, places, channels = max(layouts, key=lambda layout: math.prod(layout[0]))
-    stride = 1 + (x.numel() + y.numel()) // _GLANCE
-    u, v = channels_first(x[::stride], places[0]), channels_first(y[::stride], places[1])
+    u, v = channels_first(x, places[0]), channels_first(y, places[1])
     if not (_shares_units(u) and _shares_units(v)):
         return []
     # Inputs that already estimate the output are better corrected than replaced.
@@ -97,7 +99,7 @@ def _on_a_grid(x: Tensor, y: Tensor) -> list[Candidate]:
                 placed(SiteNet, grid, width=16, context=False, corrects=corrects),
             )
         )
-    if math.prod(grid) <= _DENSE and len(x) >= _CONTEXT:
+    if math.prod(grid) <= _DENSE and count >= _CONTEXT:
         found.append(Candidate("SiteNet with context", "sites", placed(SiteNet, grid)))
     if len(grid) < 3 and max(channels) <= 3:
         found.append(Candidate("MORPhysics", "operator", placed(MORPhysics, len(grid)), 3e-3))

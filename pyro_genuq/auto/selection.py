@@ -2,7 +2,10 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,13 +13,17 @@ from torch import Tensor
 
 from ..arrays import Array, check_whole
 from ..methods import Ensemble, GenUQ, Method, Predictor, Ridge
-from ..training.checkpoint import Checkpoint, Stage
-from ..training.data import Data
+from ..training.checkpoint import Stage
+from ..training.data import Data, Validation
+from ..training.devices import Device, checked_device, move
 from ..training.history import History
-from ..training.loop import train, training, warn_if_unsure
+from ..training.loop import hidden, train, warn_if_unsure
 from ..training.plan import Plan
 from ..training.schedules import SCHEDULES
+from ..training.setting import Setting, setting, training
+from ..training.sources import Source
 from ..training.spread import Judge
+from ..training.team import Team
 from .candidates import Candidate, candidates
 from .mixing import held_out_errors, mixture, ridge_errors
 
@@ -28,21 +35,23 @@ _TRIAL_STEPS, _ENSEMBLE_STEPS = 400, 800
 _ENSEMBLE_EPOCHS = 50  # with fewer, one network that is trained in full does better
 _LEAST, _SMALL = 6, 5000  # examples
 _RIDGE_NUMBERS = 2**27
+_GLANCE = 2**22  # numbers that the kind of data is judged from
 
 
 def auto_fit(
-    x: Array,
-    y: Array,
+    x: Array | Source,
+    y: Array | None = None,
     *,
     method: type[Method] = GenUQ,
     ensemble: int | None = None,
     ridge: bool = True,
     mask: Array | None = None,
-    validation: float | tuple[Array, Array] | None = None,
+    validation: Validation | None = None,
     split: str | Array = "auto",
     epochs: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    device: torch.device | str | None = None,
+    device: Device | None = None,
+    distributed: bool = True,
     seed: int | None = None,
     progress: bool | None = None,
 ) -> Predictor:
@@ -53,14 +62,14 @@ def auto_fit(
     best on held-out examples. The result's ``notes["choice"]`` says what was chosen.
 
     Args:
-        x: Inputs, examples first. :func:`join` makes one array of several.
+        x: Inputs, examples first, or a ``Dataset``. :func:`join` makes one array of several.
         y: Targets, examples first.
         method: The class of the method, such as :class:`GenUQ`.
         ensemble: Members for each network, or 1 for no ensemble. By default 10, 5 or 1, as the
             size of the data allows.
         ridge: Whether ridge regression may have a share.
         epochs: The most passes over the data in any one fit.
-        device: Where to train. By default where ``x`` is.
+        device: Where to train. By default where the data are.
 
     The other arguments are those of :func:`fit`.
 
@@ -75,16 +84,26 @@ def auto_fit(
     for name, value in (("ensemble", ensemble), ("epochs", epochs)):
         if value is not None:
             check_whole(value, name)
-    file = None if checkpoint is None else Checkpoint(checkpoint, seed)
-    device = torch.device(device or (x.device if isinstance(x, Tensor) else "cpu"))
-    with training(file.seed if file else seed, device):
-        data = Data(x, y, mask, validation, split)
-        search = _Search(
-            data, method, epochs, file, device, None if progress is None else not progress
-        )
-        chosen = search.run(ensemble, ridge)
-    data.tell_missing()
+    wanted, team = None if device is None else checked_device(device), Team.joined(distributed)
+    team.agree("settings", (method.__name__, ensemble, ridge, epochs, checkpoint is None))
+    read = partial(Data, x, y, mask, validation, split, team=team)
+    with setting(team, read, checkpoint, seed, wanted) as here:
+        chosen = _Search(here, method, epochs, hidden(progress, distributed)).run(ensemble, ridge)
+        team.share(chosen)
+    move(chosen, here.home)
+    here.data.tell_missing()
     return chosen
+
+
+def _varies(batches: Iterable[Tensor]) -> bool:
+    """Whether any point takes two values. NaN is not one."""
+    seen: list[Tensor] = []
+    for batch in batches:
+        values = torch.cat([*seen, batch.double().cpu()])
+        seen = [values.nanmedian(0, keepdim=True).values]
+        if (values - seen[0]).nan_to_num().any():
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -99,27 +118,23 @@ class _Entry:
 
 class _Search:
     def __init__(
-        self,
-        data: Data,
-        kind: type[Method],
-        epochs: int | None,
-        checkpoint: Checkpoint | None,
-        device: torch.device,
-        hide_progress: bool | None,
+        self, here: Setting, kind: type[Method], epochs: int | None, hide_progress: bool | None
     ) -> None:
+        data = here.data
         if data.split is None and data.given is None:
             raise ValueError(
                 "Choosing a network needs held-out examples, so validation cannot be 0."
             )
         self.data, self.kind, self.most_epochs = data, kind, epochs
-        self.checkpoint, self.device, self.hide_progress = checkpoint, device, hide_progress
-        (self.x, self.y), self.batch = data.whole(), data.batch_size()
+        self.checkpoint, self.device, self.team = here.checkpoint, here.device, here.team
+        self.batch, self.hide_progress = data.batch_size(), hide_progress
+        self.x, self.y, self.numbers = data.sample(_GLANCE)
         self.rows = torch.arange(data.count)
         if data.count < _LEAST:
             raise ValueError(
                 f"Choosing a network takes {_LEAST} examples or more, not {data.count}."
             )
-        if not (self.y.double() - self.y.double().nanmedian(0).values).nan_to_num().any():
+        if not _varies(y for _, y in chain([(self.x, self.y)], data.everything())):
             raise ValueError("y is the same in every example, so there is nothing to learn.")
         self.steps = math.ceil(0.8 * len(self.rows) / self.batch)  # in an epoch, roughly
         self.seed = int(torch.randint(2**31, ()))
@@ -149,10 +164,10 @@ class _Search:
         names = [self._name(entry) for entry in entries]
         groups: list[list[Any]] = [entry.members for entry in entries]
         errors = [entry.errors for entry in entries]
-        if ridge and self.x.numel() + self.y.numel() <= _RIDGE_NUMBERS:
+        if ridge and self.numbers <= _RIDGE_NUMBERS:
             linear, own = self._ridge(plan)
             names, groups, errors = [*names, "Ridge"], [*groups, [linear]], [*errors, own]
-        scores, weights = mixture(errors)
+        scores, weights = self.team.first(mixture(errors))
         self._note("Held-out energy scores", names, scores)
         parts = [
             f"{weight:.0%} {name}" for weight, name in zip(weights, names, strict=True) if weight
@@ -172,9 +187,9 @@ class _Search:
     def _trials(self) -> list[_Entry]:
         """The best network, and the best of another family if that comes near it."""
         plan, trials = Plan.of(self.data, 1, self.data.folds(1), self.batch), []
-        for candidate in candidates(self.x, self.y):
+        for candidate in candidates(self.x, self.y, len(self.data.hashes)):
             trials.append(self._fit("trial", candidate, plan, None))
-        scores = [mixture([trial.errors])[0][0] for trial in trials]
+        scores = self.team.first([mixture([trial.errors])[0][0] for trial in trials])
         self._note("Energy scores in short trials", [t.candidate.name for t in trials], scores)
         (least, best), *rest = sorted(zip(scores, trials, strict=True), key=lambda pair: pair[0])
         near = [
@@ -225,6 +240,7 @@ class _Search:
                 candidate.learning_rate if light else None,
                 Stage(self.checkpoint, f"{stage} of {candidate.name}") if self.checkpoint else None,
                 self.hide_progress,
+                self.team,
             )
         if self.scale is None:  # one unit for all rivals
             self.scale = members[0].outputs.scale
@@ -238,10 +254,11 @@ class _Search:
     def _ridge(self, plan: Plan) -> tuple[Ridge, Tensor]:
         """The fitted ridge, and its errors on the plan's held-out examples."""
         assert plan.checks is not None
-        ridge, folds = Ridge().to(self.device), self.data.cross_validation(self.x, self.y)
+        x, y = self.data.whole()
+        ridge, folds = Ridge().to(self.device), self.data.cross_validation(x, y)
         self.data.record(ridge, None)
         with training(self.seed, self.device):
-            residuals = ridge.solve(self.x, self.y, self.rows, folds)
+            residuals = ridge.solve(x, y, self.rows, folds)
             return ridge, ridge_errors(residuals, plan.checks.rows, self._judge(plan))
 
     def _name(self, entry: _Entry) -> str:

@@ -27,6 +27,7 @@ _OPENERS: dict[str, Callable[[Path, ExitStack], Iterator[Entry]]] = {
 SUFFIXES = tuple(_OPENERS)
 _NOT_NUMBERS = {"c": "complex numbers", "U": "text", "M": "dates", "m": "durations"}
 _MAX_LISTED = 40
+_LARGE = 2**27  # bytes
 
 
 def list_arrays(path: str | os.PathLike[str]) -> list[ArrayInfo]:
@@ -49,6 +50,7 @@ def read_arrays(
     example_axis: int | str | None = None,
     *,
     labels: bool = False,
+    mapped: bool = False,
 ) -> dict[str, np.ndarray]:
     """Read real or boolean arrays of shape ``(examples, ...)``, with NaN for missing values.
 
@@ -58,6 +60,7 @@ def read_arrays(
         example_axis: The axis to move to the front, as an index or as a dimension's name. An
             index leaves 1-D arrays alone.
         labels: Allow text and dates too.
+        mapped: Leave a large ``.npy`` file on disk, and give a read-only ``np.memmap`` of it.
 
     Example:
         >>> import tempfile
@@ -76,10 +79,18 @@ def read_arrays(
         for name, (path, (info, read)) in found.items():
             with _naming(path):
                 axis = _axis(info, example_axis)
+                if mapped and _is_worth_mapping(path, info):
+                    arrays[name] = np.moveaxis(np.load(path, "r", allow_pickle=False), axis, 0)
+                    continue
                 values = _checked(info.name, read(labels), labels)
                 native = values.dtype.newbyteorder("=")
                 arrays[name] = np.require(np.moveaxis(values, axis, 0), native, ["C", "W"])
         return arrays
+
+
+def _is_worth_mapping(path: Path, info: ArrayInfo) -> bool:
+    real = info.dtype.startswith(("bool", "int", "uint", "float"))
+    return real and path.suffix.lower() == ".npy" and path.stat().st_size > _LARGE
 
 
 @contextmanager

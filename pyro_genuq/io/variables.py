@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..arrays import as_examples
 from ..joining import join
+from ..training.rows import StoredExamples
 from .data_files import list_arrays, read_arrays
 
 type Paths = Sequence[str | os.PathLike[str]]
@@ -26,21 +28,35 @@ class Variables:
 
     @classmethod
     def read(
-        cls, paths: Paths, inputs: Sequence[str], outputs: Sequence[str], axis: int | str | None
-    ) -> tuple["Variables", Tensor, Tensor]:
-        """The variables of training files, and their ``x`` and ``y``."""
+        cls,
+        paths: Paths,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        axis: int | str | None,
+        stream: bool = False,
+    ) -> tuple["Variables", Any, Any]:
+        """The variables of training files, and their ``x`` and ``y``.
+
+        With ``stream`` and a large ``.npy`` file, ``x`` reads both on demand, and ``y`` is None.
+        """
         inputs, outputs = _listed(inputs, paths), _listed(outputs, paths)
         if both := [name for name in inputs if name.casefold() in map(str.casefold, outputs)]:
             raise ValueError(f"{both[0]!r} is both an input and an output. Name it once.")
-        arrays = _read(paths, [*inputs, *outputs], axis)
+        arrays = _opened(paths, [*inputs, *outputs], axis, stream)
         shapes = [tuple(arrays[name].shape[1:]) for name in inputs]
         variables = cls(inputs, outputs, tuple(arrays[outputs[0]].shape[1:]), shapes)
-        return variables, variables._x(arrays), variables._y(arrays)
+        if not any(isinstance(values, np.memmap) for values in arrays.values()):
+            return variables, *variables._pair(_tensors(arrays))
+
+        def reader(rows: Tensor) -> tuple[Tensor, Tensor]:
+            some = {name: values[rows.numpy()] for name, values in arrays.items()}
+            return variables._pair(_tensors(some, f" from row {int(rows[0])} on"))
+
+        return variables, StoredExamples(len(arrays[inputs[0]]), reader), None
 
     def pairs(self, paths: Paths, axis: int | str | None) -> tuple[Tensor, Tensor]:
         """``x`` and ``y`` from other files."""
-        arrays = _read(paths, [*self.inputs, *self.outputs], axis)
-        return self._x(arrays), self._y(arrays)
+        return self._pair(_tensors(_opened(paths, [*self.inputs, *self.outputs], axis)))
 
     def new_inputs(self, paths: Paths, names: Sequence[str], axis: int | str | None) -> Tensor:
         """``x`` from other files, under the same names or under ``names``."""
@@ -57,7 +73,10 @@ class Variables:
         others = iter(n for n in names if n.casefold() not in map(str.casefold, self.inputs))
         placed = [given.get(own.casefold()) or next(others, own) for own in self.inputs]
         renamed = replace(self, inputs=placed or names)
-        return renamed._x(_read(paths, renamed.inputs, axis))
+        return renamed._x(_tensors(_opened(paths, renamed.inputs, axis)))
+
+    def _pair(self, arrays: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return self._x(arrays), self._y(arrays)
 
     def _x(self, arrays: dict[str, Tensor]) -> Tensor:
         for name, shape in zip(self.inputs, self.shapes or (), strict=False):
@@ -95,14 +114,20 @@ def _listed(names: Sequence[str], paths: Paths) -> list[str]:
     return parts
 
 
-def _read(paths: Paths, names: Sequence[str], axis: int | str | None) -> dict[str, Tensor]:
-    arrays = read_arrays(paths, names, axis)
+def _opened(
+    paths: Paths, names: Sequence[str], axis: int | str | None, mapped: bool = False
+) -> dict[str, np.ndarray]:
+    arrays = read_arrays(paths, names, axis, mapped=mapped)
     if len({len(values) for values in arrays.values()}) > 1:
         shapes = ", ".join(f"{name!r} {values.shape}" for name, values in arrays.items())
         raise ValueError(
             f"The arrays hold different numbers of examples: {shapes}. If examples lie along "
             "another axis than the first, name that example axis."
         )
+    return arrays
+
+
+def _tensors(arrays: dict[str, np.ndarray], where: str = "") -> dict[str, Tensor]:
     # torch can do little with unsigned integers beyond a byte.
     wide = {name: v.astype(float) if v.dtype.kind == "u" else v for name, v in arrays.items()}
-    return {name: as_examples(values, repr(name), missing=True) for name, values in wide.items()}
+    return {name: as_examples(v, f"{name!r}{where}", missing=True) for name, v in wide.items()}

@@ -11,20 +11,25 @@ import torch
 from torch import Tensor
 
 from ..tensor_file import read_tensors, write_tensors
+from .team import ALONE, Team
 
 _KEY, _VERSION = "pyro_genuq_checkpoint", 1
 _PAUSE = 2.0  # the least seconds between writes
 
 
 class Checkpoint:
-    """The stages of one job. A finished stage stays, so that a later one can be reached again."""
+    """The stages of one job. A finished stage stays, so that a later one can be reached again.
 
-    def __init__(self, path: str | os.PathLike[str], seed: int | None) -> None:
-        self.path, self.tensors = Path(path), dict[str, Tensor]()
+    Only the leading process reads and writes the file, so the others need not see its disk.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], seed: int | None, team: Team = ALONE) -> None:
+        self.path, self.tensors, self.writes = Path(path), dict[str, Tensor](), team.leads
         drawn = int(torch.randint(2**31, ())) if seed is None else int(seed)
         self.header: dict[str, Any] = {"format_version": _VERSION, "seed": drawn, "stages": {}}
-        if self.path.exists():
+        if self.writes and self.path.exists():
             self.header, self.tensors = read_tensors(self.path, _KEY, _VERSION, "checkpoint")
+        self.header, self.tensors = team.first((self.header, self.tensors))
         self.seed: int = self.header["seed"] if seed is None else seed
         self.due = 0.0
 
@@ -53,7 +58,7 @@ class Stage:
 
     def is_due(self) -> bool:
         """Whether to save now. Saving takes at most a twentieth of the time."""
-        return time.monotonic() >= self.checkpoint.due
+        return self.checkpoint.writes and time.monotonic() >= self.checkpoint.due
 
     def save(self, job: Any, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Replace this stage in the file, whole or not at all."""
@@ -62,5 +67,6 @@ class Stage:
         file.header["stages"][self.name] = {"job": job, "progress": progress}
         file.tensors = {k: v for k, v in file.tensors.items() if not k.startswith(prefix)}
         file.tensors |= {prefix + k: v.detach().to("cpu", copy=True) for k, v in tensors.items()}
-        write_tensors(file.path, _KEY, file.header, file.tensors)
+        if file.writes:
+            write_tensors(file.path, _KEY, file.header, file.tensors)
         file.due = time.monotonic() + max(_PAUSE, 20 * (time.monotonic() - start))

@@ -1,21 +1,33 @@
 """The examples of one fit: checked, counted, and divided into folds."""
 
+import hashlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..arrays import Array, MissingValueWarning, as_pairs, example_hashes, labelled
-from ..draws import with_gaps
+from ..arrays import (
+    Array,
+    MissingValueWarning,
+    as_examples,
+    check_lengths,
+    example_hashes,
+    has_target,
+    labelled_among,
+)
 from ..methods import Predictor
-from .batches import ArrayExamples, Batch, LoaderExamples, gathered
+from .batches import Batch, gathered
+from .devices import CPU, followed
+from .loaders import LoaderExamples
+from .rows import RowExamples
+from .sources import Examples, Source, examples_of, is_source, largest_batch
 from .splits import Fold, Split, group_numbers
+from .team import ALONE, Team
 
-type Validation = float | tuple[Array, Array] | DataLoader[Any]
-_BATCH_POINTS = 2**17
+type Validation = float | tuple[Array, Array] | Source
 
 
 class Data:
@@ -24,46 +36,62 @@ class Data:
     Attributes:
         count: The number of examples, less any in arrays that have no target.
         hashes: One for each of those in order, then one for each validation example.
+        device: Where the data are.
     """
 
     def __init__(
         self,
-        x: Array | DataLoader[Any] | None,
+        x: Array | Source | None,
         y: Array | None,
         mask: Array | None,
         validation: Validation | None,
         split: Any,
+        batch_size: int | None = None,
+        team: Team = ALONE,
     ) -> None:
-        self.share, self.given = _validation(validation)
+        self.share, self.given = _validation(validation, batch_size, team)
         splits = self.given is None and self.share != 0
         if not (splits or (isinstance(split, str) and split == "auto")):
             raise TypeError("split says how to hold out a share. Leave it out, or give a share.")
-        self.examples: ArrayExamples | LoaderExamples
-        self.missing_inputs = 0
-        if isinstance(x, DataLoader):
-            if y is not None or mask is not None:
-                raise TypeError(
-                    "A DataLoader brings its own targets, with any NaN. Leave y and mask out."
-                )
-            self.examples = LoaderExamples(x)
-            in_order = self._read() if splits else self.examples.everything()
-            hashes = self._survey(in_order)
-        elif x is None or y is None:
-            raise TypeError("fit needs data: give arrays x and y, or a DataLoader of (x, y) pairs.")
+        if x is None or (y is None and not is_source(x)):
+            raise TypeError(
+                "fit needs data: give arrays x and y, or a Dataset or DataLoader of (x, y) pairs."
+            )
+        if isinstance(x, DataLoader) and batch_size is not None:
+            raise TypeError("A DataLoader brings its own batch size. Leave batch_size out.")
+        self.examples = examples_of(x, y, team, batch_size)
+        if is_source(x) and (y is not None or mask is not None):
+            raise TypeError(
+                "A Dataset or DataLoader brings its own targets, with any NaN. Leave y and mask "
+                "out."
+            )
+        self.wanted_batch, self.missing_inputs, self.device = batch_size, 0, CPU
+        if isinstance(self.examples, RowExamples):
+            count = len(self.examples)
+            self.examples, hashes, rows = self._labelled(self.examples, mask, "")
+            if len(rows) < count and not isinstance(split, str):
+                split = group_numbers(split, count)[rows]
+        elif splits:
+            hashes, _ = self._survey(self.examples.read(torch.arange(len(self.examples)), 32), "")
         else:
-            x, y = (values.detach() for values in as_pairs(x, y))
-            hashes = self._survey(ArrayExamples(x, y).everything())
-            y = y if mask is None else with_gaps(y, mask)
-            if len(rows := labelled(y)) < len(y):
-                split = split if isinstance(split, str) else group_numbers(split, len(y))[rows]
-                x, y, hashes = x[rows], y[rows], hashes[rows]
-            self.examples = ArrayExamples(x, y)
-        self.count = len(hashes)
-        others = [] if self.given is None else [self._survey(self.given.everything())]
-        self.hashes = torch.cat([hashes, *others])
+            hashes, _ = self._survey(self.examples.everything(), "")
+        self.count, others = len(hashes), hashes[:0]
+        if isinstance(self.given, RowExamples):
+            self.given, others, _ = self._labelled(self.given, None, "validation ")
+        elif self.given is not None:
+            others, _ = self._survey(self.given.everything(), "validation ")
+        self.hashes = torch.cat([hashes, others])
         self.split = None
         if splits:
-            self.split = Split.of(split, self.count, *gathered(self._read(4096), 2**22, 32))
+            first = self.examples.leading(torch.arange(self.count)[:4096], 32, 2**22, 32)
+            self.split = Split.of(split, self.count, *first)
+        if team.size > 1:
+            self._agree(team, mask is not None)
+
+    def place(self, device: torch.device) -> None:
+        """From now on, give batches on that device."""
+        self.examples = self.examples.to(device)
+        self.given = None if self.given is None else self.given.to(device)
 
     def describe(self) -> str:
         """How examples are held out, in a few words."""
@@ -104,29 +132,33 @@ class Data:
                 stacklevel=3,
             )
 
-    def batch_size(self, wanted: int | None = None, any_points: bool = False) -> int:
+    def batch_size(self, any_points: bool = False) -> int:
         """The size that is wanted, or else a default that falls for small data and large fields."""
         if isinstance(self.examples, LoaderExamples):
-            if wanted is not None:
-                raise TypeError("A DataLoader brings its own batch size. Leave batch_size out.")
-            return self.examples.loader.batch_size or 32
-        most = 64 if any_points else max(4, _BATCH_POINTS // self.examples.y[0].numel())
+            return self.examples.batch_size
+        most = 64 if any_points else largest_batch(self.examples.first[1])
         rows = len(self.folds(1)[0][0]) if self.split else self.count
-        return wanted or min(64, most, max(16, rows // 8))
+        return self.wanted_batch or min(most, max(16, rows // 8))
+
+    def everything(self) -> Iterator[Batch]:
+        """Every example, followed by any separate validation data."""
+        yield from self.examples.everything()
+        yield from () if self.given is None else self.given.everything()
 
     def whole(self) -> Batch:
-        """All examples at once, followed by any separate validation data."""
+        """:meth:`everything` at once, with the examples in the order of their rows."""
         own = self.examples.whole() if self.split else gathered(self.examples.everything())
-        if self.given is None:
-            return own
-        given = gathered(self.given.everything())
-        for name, values, other in zip("xy", own, given, strict=True):
-            if values.shape[1:] != other.shape[1:]:
-                raise ValueError(
-                    f"An example of {name} has shape {tuple(values.shape[1:])}, but one of "
-                    f"validation {name} has shape {tuple(other.shape[1:])}. Make them equal."
-                )
-        return gathered([own, given])
+        return own if self.given is None else _joined([own, gathered(self.given.everything())])
+
+    def sample(self, numbers: int) -> tuple[Tensor, Tensor, int]:
+        """Evenly spaced rows of :meth:`everything`, up to about so many numbers, and its size."""
+        parts, done = [], 0
+        for x, y in self.everything():
+            total = len(self.hashes) * (x[0].numel() + y[0].numel())
+            rows = slice(-done % (stride := 1 + total // numbers), None, stride)
+            parts.append((x[rows].clone(), y[rows].clone()))
+            done += len(x)
+        return *_joined(parts), total
 
     def cross_validation(self, x: Tensor, y: Tensor) -> list[Fold]:
         """Folds of :meth:`whole` that hold no example out twice."""
@@ -135,29 +167,66 @@ class Data:
         split = self.split or Split.of("auto", len(x), x[:4096], y[:4096])
         return self.folds(1) if split.kind == "last" else split.folds(None, 10)[::2]
 
-    def _read(self, most: int | None = None) -> Iterable[Batch]:
-        return self.examples.read(torch.arange(len(self.examples))[:most], 32)
+    def _labelled(
+        self, examples: RowExamples, mask: Array | None, prefix: str
+    ) -> tuple[RowExamples, Tensor, Tensor]:
+        """The examples that have a target, their hashes, and their rows."""
+        hashes, flags = self._survey(examples.everything(), prefix)
+        if mask is not None:
+            examples = examples.masked(mask)
+            flags = torch.cat([has_target(y) for _, y in examples.everything()])
+        rows = labelled_among(flags)
+        return examples.only(rows) if len(rows) < len(flags) else examples, hashes[rows], rows
 
-    def _survey(self, batches: Iterable[Batch]) -> Tensor:
-        hashes = []
+    def _survey(self, batches: Iterable[Batch], prefix: str) -> tuple[Tensor, Tensor]:
+        """Check the examples, and give each one's hash and whether it has a target."""
+        hashes, flags, done = [], [], 0
         for x, y in batches:
+            for name, values in (("x", x), ("y", y)):
+                as_examples(values, f"{prefix}{name}[{done}:{done + len(values)}]", missing=True)
+            check_lengths(x, y, prefix)
             hashes.append(example_hashes(x, y))
-            self.missing_inputs += int(x.isnan().sum())
+            flags.append(has_target(y))
+            self.missing_inputs += int(x.isnan().sum()) if x.sum().isnan() else 0
+            self.device, done = followed(self.device, x.device, y.device), done + len(x)
         if not hashes:
             raise ValueError("There are no batches. Check the DataLoader's drop_last.")
-        return torch.cat(hashes)
+        return torch.cat(hashes), torch.cat(flags)
+
+    def _agree(self, team: Team, masked: bool) -> None:
+        """Refuse to divide data that are not the same, row for row, in every process."""
+        gaps = [example_hashes(*batch) for batch in self.examples.everything()] if masked else []
+        team.agree("data", [self.count, _digest(self.hashes, *gaps)])
+        order = self.split and _digest(self.split.rows, self.split.ends)
+        team.agree("validation shares or splits", [self.share, order])
 
 
-def _validation(given: Validation | None) -> tuple[float | None, Any]:
+def _joined(parts: Sequence[Batch]) -> Batch:
+    """Training examples and then validation examples, as one batch."""
+    for name, values, other in zip("xy", parts[0], parts[-1], strict=True):
+        if values.shape[1:] != other.shape[1:]:
+            raise ValueError(
+                f"An example of {name} has shape {tuple(values.shape[1:])}, but one of "
+                f"validation {name} has shape {tuple(other.shape[1:])}. Make them equal."
+            )
+    first, second = parts[0]
+    return gathered((x.to(first.device), y.to(second.device)) for x, y in parts)
+
+
+def _digest(*numbers: Tensor) -> bytes:
+    return hashlib.sha256(torch.cat(numbers).numpy()).digest()
+
+
+def _validation(
+    given: Any, batch_size: int | None, team: Team
+) -> tuple[float | None, Examples | None]:
     """A share, or separate examples."""
-    if isinstance(given, DataLoader):
-        return None, LoaderExamples(given, "validation ")
+    if is_source(given):
+        return None, examples_of(given, None, team, batch_size, "validation ")
     if isinstance(given, tuple | list) and len(given) == 2:
-        x, y = as_pairs(*given, "validation ")
-        rows = labelled(y)
-        return None, ArrayExamples(x, y) if len(rows) == len(y) else ArrayExamples(x[rows], y[rows])
+        return None, examples_of(given[0], given[1], team, batch_size, "validation ")
     if not isinstance(given, int | float | None):
-        raise TypeError("validation must be a share, a pair (x, y) or a DataLoader.")
+        raise TypeError("validation must be a share, a pair (x, y), a Dataset or a DataLoader.")
     if given is not None and not 0 <= given < 1:
         raise ValueError(f"validation is the share to hold out, in [0, 1), not {given}.")
     return given, None

@@ -1,13 +1,15 @@
 """Which examples each member of a fit trains on, stops on and is calibrated on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .batches import ArrayExamples, Batch, LoaderExamples, gathered
+from .batches import Batches, gathered
 from .data import Data
+from .rows import RowExamples
+from .sources import Examples
 from .splits import Fold
 
 _CHECKED_ROWS, _CHECKED_NUMBERS = 2048, 2**21  # held-out examples that draws are judged on
@@ -27,9 +29,9 @@ class HeldOut:
 class Plan:
     """Batches for each member, in equal numbers."""
 
-    train: list[Iterable[Batch]]
-    held: list[Iterable[Batch]]  # empty without validation
-    trained_on: Iterable[Batch]  # every example that some member trains on
+    train: list[Batches]
+    held: list[Batches]  # empty without validation
+    trained_on: Batches  # every example that some member trains on
     checks: HeldOut | None
     fingerprint: list[int]  # of the data and the split
 
@@ -46,7 +48,7 @@ class Plan:
         holders = torch.stack([torch.isin(torch.arange(len(examples)), rows) for rows in helds])
         order = torch.randperm(len(examples))
         order = order[holders.any(0)[order]][:_CHECKED_ROWS]
-        x, y = gathered(examples.read(order, 16), _CHECKED_NUMBERS, 32)
+        x, y = examples.leading(order, 16, _CHECKED_NUMBERS, 32)
         return cls(
             [examples.training(rows, size) for rows in _levelled(trains)],
             [_validation(examples, rows, size) for rows in _levelled(helds)],
@@ -56,13 +58,13 @@ class Plan:
         )
 
 
-def _given(data: Data, members: int, size: int) -> tuple[list[Iterable[Batch]], HeldOut | None]:
+def _given(data: Data, members: int, size: int) -> tuple[list[Batches], HeldOut | None]:
     if data.given is None:
         return [], None
-    if isinstance(data.given, ArrayExamples):
+    if isinstance(data.given, RowExamples):
         order = torch.randperm(len(data.given))[:_CHECKED_ROWS]
         held = _validation(data.given, torch.arange(len(data.given)), size)
-        x, y = gathered(data.given.read(order, 16), _CHECKED_NUMBERS, 32)
+        x, y = data.given.leading(order, 16, _CHECKED_NUMBERS, 32)
     else:
         held, order = data.given.everything(), torch.arange(_CHECKED_ROWS)
         x, y = (values[:_CHECKED_ROWS] for values in gathered(held, _CHECKED_NUMBERS, 32))
@@ -76,9 +78,7 @@ def _levelled(parts: tuple[Tensor, ...]) -> list[Tensor]:
     return [rows[positions % len(rows)] for rows in parts]
 
 
-def _validation(
-    examples: ArrayExamples | LoaderExamples, rows: Tensor, size: int
-) -> Iterable[Batch]:
+def _validation(examples: Examples, rows: Tensor, size: int) -> Batches:
     # A small set is scored several times over, so that the noise of the draws does not pick the
     # best epoch. Without gradients, twice the batch fits in the same memory.
     return examples.read(rows.repeat(max(1, 4 * size // len(rows))), 2 * size)

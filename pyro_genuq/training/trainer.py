@@ -1,9 +1,10 @@
 """Gradient descent for one method or an ensemble's members, with early stopping."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain, islice
 from statistics import median
 from typing import Any
 
@@ -16,12 +17,14 @@ from ..methods import Method
 from ..methods.together import Together
 from ..seeding import rng_state, seeded, set_rng_state
 from ..tensor_file import module_state
-from .batches import Batch
+from .batches import Batch, Batches, Share
 from .checkpoint import Stage
 from .history import History
+from .parallel import data_parallel
 from .plan import Plan
 from .schedules import Schedule
 from .step import Step
+from .team import ALONE, Team
 from .weights import Average, Snapshot
 
 _BLOW_UP = 30  # times the starting loss
@@ -45,8 +48,12 @@ class _Progress:
 class Trainer:
     """Trains members in step. They stop together, on the mean of their held-out scores."""
 
-    def __init__(self, members: Sequence[Method], plan: Plan, schedule: Schedule) -> None:
-        self.members, self.plan, self.schedule = members, plan, schedule
+    def __init__(
+        self, members: Sequence[Method], plan: Plan, schedule: Schedule, team: Team = ALONE
+    ) -> None:
+        self.members, self.plan, self.schedule, self.team = members, plan, schedule, team
+        self.device = members[0].device
+        self.shares: Sequence[Share] = ()  # of the step that is being taken
         self.module, self.losses = nn.ModuleList(members), Together(members)
         self.steps_per_epoch, examples = 0, [0] * len(members)
         for batches in zip(*plan.train, strict=False):  # bad data are found before any step
@@ -60,14 +67,16 @@ class Trainer:
             member.num_examples.fill_(count)
             member.set_spread(1.0)
         self.example = batches
-        seed = int(torch.randint(2**31, ()))
-        first = self._score([[batch] for batch in batches], seed)  # also builds waiting parameters
+        seed = team.first(int(torch.randint(2**31, ())))
+        whole = [Share(batch, len(batch[0])) for batch in batches]
+        first = team.first(self._score([whole], seed, ALONE))  # also builds waiting parameters
+        team.share(self.module)
         if not math.isfinite(first):
             raise ValueError(
                 "The network's output is NaN or infinite before any training. It is given "
                 "normalised inputs, which can be negative: check it on those."
             )
-        held = self._score(plan.held, seed) if plan.held else math.inf
+        held = self._validate(seed) if plan.held else math.inf
         self.progress = _Progress(seed, _BLOW_UP * max(1, abs(first)), held, held)
 
     def train(
@@ -89,7 +98,7 @@ class Trainer:
             depends_on_mode(member.net, member.encode(x))
             for member, (x, _) in zip(self.members, self.example, strict=True)
         )
-        reserved = epochs // 5 if settle else 0
+        reserved = epochs // 5 if self.team.first(settle) else 0
         now.epochs = now.epochs if saved else epochs - reserved
         while not now.finished:
             # By the last run, the spread has grown to cover the noise of dropout and of batch
@@ -121,7 +130,11 @@ class Trainer:
         done, total = len(history.train) - now.start, now.epochs * self.steps_per_epoch
         if saved:
             self._unpack(saved, optimizers, average)
-        step = Step(self.module, self._loss, optimizers, average)
+        if self.team.size == 1:
+            step = Step(self.module, self._loss, optimizers, average)
+        else:
+            loss = data_parallel(self._own_loss, self.module, self.team, self.device)
+            step = Step(self.module, loss, optimizers, average, replay=False)
         bar = tqdm(total=now.epochs, initial=done, unit="epoch", disable=self.hide_bar, leave=False)
         self.module.zero_grad()
         try:
@@ -130,6 +143,8 @@ class Trainer:
                 rates = [rate * self.schedule.rate(index, total) for index in steps]
                 history.train.append(self._epoch(step, rates))
                 history.learning_rate.append(rates[-1])
+                # Running statistics follow each process's own examples, and hardware may round.
+                self.team.copy_first([*self.best.live, *(average.saved if average else ())])
                 with average.applied() if average else nullcontext():
                     self._judge(last=epoch == now.epochs - 1)
                 bar.set_postfix(
@@ -149,23 +164,31 @@ class Trainer:
         """The sum over the members of their mean loss for an example."""
         return self.losses(batches).sum() * (len(batches) / sum(len(x) for x, _ in batches))
 
+    def _own_loss(self, batches: Sequence[Batch]) -> Tensor:
+        """Of this process's shares, such that the team's mean is :meth:`_loss` of the batches."""
+        factor = self.team.size * len(batches) / sum(share.whole for share in self.shares)
+        return _counted(self.losses(batches), self.shares) * factor
+
     def _epoch(self, step: Step, rates: list[float]) -> float:
         total: Tensor | float = 0.0
-        count = 0
-        for index, batches in enumerate(zip(*self.plan.train, strict=False)):
-            try:
-                loss = step(batches, rates[min(index, len(rates) - 1)])
-            except torch.linalg.LinAlgError:  # the preconditioner met a gradient that is not finite
-                return math.nan
-            examples = sum(len(x) for x, _ in batches)
-            total, count = total + loss * (examples / len(batches)), count + examples
-        return float(total) / max(1, count)
+        count, now = 0, self.progress
+        steps = _in_step(self.plan.train, self.team)
+        first = list(islice(steps, 1))  # draws the order from the stream that all processes share
+        with self.team.own_noise(self.device, now.seed, len(now.history.train)):
+            for index, self.shares in enumerate(chain(first, steps)):
+                try:
+                    loss = step([s.batch for s in self.shares], rates[min(index, len(rates) - 1)])
+                except torch.linalg.LinAlgError:  # the preconditioner met a gradient with NaN
+                    return math.nan
+                examples = sum(share.whole for share in self.shares)
+                total, count = total + loss * (examples / len(self.shares)), count + examples
+        return self.team.total(total) / self.team.size / max(1, count)
 
     def _judge(self, last: bool) -> None:
         """Record the epoch's outcome, and keep the weights if they are the best."""
         now, history, score = self.progress, self.progress.history, -math.inf
         if self.plan.held:
-            score = self._score(self.plan.held, now.seed)
+            score = self._validate(now.seed)
             history.validation.append(score)
         if not (history.train[-1] < now.limit and self.best.live_is_finite()):
             history.diverged = True
@@ -198,17 +221,24 @@ class Trainer:
         recent = min(since[len(since) // 2 :])
         return recent > median(since[: len(since) // 2]) and not self._ties(recent)
 
+    def _validate(self, seed: int) -> float:
+        return self._score(_in_step(self.plan.held, self.team), seed, self.team)
+
     @torch.no_grad()
-    def _score(self, held: Sequence[Iterable[Batch]], seed: int) -> float:
-        total, count = 0.0, 0
+    def _score(self, steps: Iterable[Sequence[Share]], seed: int, team: Team) -> float:
+        total: Tensor | float = 0.0
+        count = 0
         # The same noise each time, so that scores differ only through the weights.
-        with seeded(seed, self.members[0].device), evaluating(self.module):
-            for batches in zip(*held, strict=False):
-                total += float(self.losses(batches).sum())
-                count += sum(len(x) for x, _ in batches)
+        with seeded(seed + team.rank, self.device), evaluating(self.module):
+            for shares in steps:
+                try:
+                    total += _counted(self.losses([s.batch for s in shares]), shares).double()
+                except torch.linalg.LinAlgError:  # a covariance from weights that have diverged
+                    total = math.nan
+                count += sum(share.whole for share in shares)
         if not count:
             raise ValueError("There are no validation batches. Check the DataLoader's drop_last.")
-        return total / count
+        return team.total(total) / count
 
     def _resume(self) -> dict[str, Tensor]:
         """Take the weights and the progress from a checkpoint, and return its other tensors."""
@@ -237,7 +267,7 @@ class Trainer:
         for number, optimizer in enumerate(optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer.{number}.{index}.{key}": v for key, v in state.items()}
-        return tensors | {f"rng.{k}": v for k, v in rng_state(self.members[0].device).items()}
+        return tensors | {f"rng.{k}": v for k, v in rng_state(self.device).items()}
 
     def _unpack(
         self, saved: dict[str, Tensor], optimizers: list[Any], average: Average | None
@@ -252,7 +282,19 @@ class Trainer:
                 index, key = name.split(".")
                 states.setdefault(int(index), {})[key] = value
             optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
-        set_rng_state(_under("rng.", saved), self.members[0].device)
+        set_rng_state(_under("rng.", saved), self.device)
+
+
+def _in_step(batches: Sequence[Batches], team: Team) -> Iterator[Sequence[Share]]:
+    """This process's share of each member's batch, step by step."""
+    return zip(*(each.shares(team) for each in batches), strict=False)
+
+
+def _counted(losses: Tensor, shares: Sequence[Share]) -> Tensor:
+    """The sum of the members' losses, less those on stand-ins."""
+    if all(share.counts for share in shares):
+        return losses.sum()
+    return torch.stack([loss * s.counts for loss, s in zip(losses, shares, strict=True)]).sum()
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
