@@ -20,8 +20,13 @@ def dense_forward(layer: nn.Linear, x: Tensor) -> Tensor:
 
 def sparse_forward(layer: nn.Linear, entries: Tensor, offsets: Tensor, x: Tensor) -> Tensor:
     """``layer(x)`` with offsets on a few entries of its matrix: a shared product plus a term."""
-    rows, columns = entries // layer.in_features, entries % layer.in_features
-    return nn.Linear.forward(layer, x).index_add(-1, rows, x.index_select(-1, columns) * offsets)
+    return sparse_term(nn.Linear.forward(layer, x), x, entries, offsets)
+
+
+def sparse_term(outputs: Tensor, x: Tensor, entries: Tensor, offsets: Tensor) -> Tensor:
+    """A linear layer's outputs, plus the effect of offsets on these flat entries of its matrix."""
+    rows, columns = entries // x.shape[-1], entries % x.shape[-1]
+    return outputs.index_add(-1, rows, x.index_select(-1, columns) * offsets)
 
 
 class _Product(torch.autograd.Function):

@@ -18,7 +18,8 @@ class LayerCall:
     """One call of a submodule."""
 
     layer: nn.Module
-    example_axis: int | None  # of its first argument; None if that does not grow with the batch
+    rank: int  # of its first argument
+    example_axis: int | None  # of that argument; None if that does not grow with the batch
     outputs: int  # numbers that it returns for one example
 
 
@@ -97,7 +98,7 @@ def layer_calls(net: nn.Module, x: Tensor) -> list[LayerCall]:
         before, _ = two.get(layer, ((), 0))
         grown = [axis for axis, (a, b) in enumerate(zip(before, given, strict=False)) if a != b]
         axis = grown[0] if grown else None
-        calls.append(LayerCall(layer, axis, outputs if axis is None else outputs // 3))
+        calls.append(LayerCall(layer, len(given), axis, outputs if axis is None else outputs // 3))
     return calls
 
 

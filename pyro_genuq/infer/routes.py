@@ -13,9 +13,11 @@ from itertools import dropwhile
 import torch
 from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch import Tensor, nn, vmap
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..seeding import forked_rng
 from .batch_norm import batch_norms, noiseless_statistics
+from .broadcast import Broadcast
 from .offsets import call_with_offsets, find_slots, is_sparse, replaced_forward, slots_by_layer
 from .probing import evaluating, layer_calls, take, trial, widest_layer
 
@@ -34,10 +36,13 @@ class OffsetRunner:
         self.net, self.positions = net, positions
         self.slots = find_slots(net, positions)
         self.layers = slots_by_layer(net, self.slots)
-        self.axes = {call.layer: call.example_axis for call in layer_calls(net, x)}
+        calls = layer_calls(net, x)
+        self.axes = {call.layer: call.example_axis for call in calls}
+        self._broadcast = Broadcast.of(net, self.slots, calls)
+        self._norms = [module for module in net.modules() if isinstance(module, _BatchNorm)]
         self._reached = self._reached_layers()
         self._modules = list(net.modules())
-        self._routes: dict[tuple[bool, ...], Route] = {}
+        self._routes: dict[tuple[int, ...], Route] = {}
 
     def __call__(self, x: Tensor, offsets: Tensor, independent: bool = True) -> Tensor:
         """Map ``(examples, ...)`` and ``(draws, examples, size)`` to ``(draws, examples, ...)``.
@@ -56,7 +61,7 @@ class OffsetRunner:
 
     def route(self, x: Tensor) -> Route:
         """The fastest route that is right in the present training and autograd modes."""
-        mode = (torch.is_grad_enabled(), *(module.training for module in self._modules))
+        mode = (x.ndim, torch.is_grad_enabled(), *(module.training for module in self._modules))
         if mode not in self._routes:
             self._routes[mode] = self._choose(take(x, 3))
         return self._routes[mode]
@@ -76,7 +81,7 @@ class OffsetRunner:
         return set(dropwhile(lambda layer: leaves and layer not in self.layers, self.axes))
 
     def _leaks(self) -> bool:
-        return not self._reached.isdisjoint(batch_norms(self.net))
+        return bool(self._norms) and not self._reached.isdisjoint(batch_norms(self.net))
 
     def _run(self, route: Route, x: Tensor, offsets: Tensor) -> Tensor:
         with noiseless_statistics(self.net, x) if self._leaks() else nullcontext():
@@ -91,6 +96,8 @@ class OffsetRunner:
         ]
         if batch_norms(self.net) and not self._leaks():
             del routes[:2]
+        if self._broadcast:
+            routes.insert(0, self._broadcast)
         with attempt(self.net, x.device):
             real = next(self.net.parameters()).real
             offsets = 0.1 * torch.randn(2, len(x), len(self.positions)).to(real)

@@ -21,6 +21,8 @@ class Channels(nn.Module):
         torch.Size([7, 45])
     """
 
+    broadcasts = True
+
     def __init__(self, net: Any, inputs: Place = None, outputs: Place = None) -> None:
         super().__init__()
         if {inputs, outputs} - {"first", "last", None} or not hasattr(net, "grid_dims"):
@@ -35,9 +37,10 @@ class Channels(nn.Module):
     def forward(self, u: Tensor) -> Tensor:
         """Move the channels to the front, run the network, and move its channels back."""
         v = self.net(channels_first(u, self.inputs))
+        channel = -self.net.grid_dims - 1  # from the end, since draws may come first
         if self.outputs is None:
-            return v.squeeze(1)
-        return v.movedim(1, -1) if self.outputs == "last" else v
+            return v.squeeze(channel)
+        return v.movedim(channel, -1) if self.outputs == "last" else v
 
     def grid_axes(self) -> tuple[set[int], set[int]]:
         """The grid's axes in one input and in one output."""

@@ -40,6 +40,8 @@ class MLP(nn.Module):
         torch.Size([7, 24])
     """
 
+    broadcasts = True
+
     def __init__(
         self,
         inputs: int | Sequence[int],
@@ -63,9 +65,8 @@ class MLP(nn.Module):
                 f"{tuple(x.shape)}. Put examples first, or build it with inputs=x.shape[1:]."
             )
         flat = x.reshape(len(x), math.prod(self.inputs))
-        return self.layers(self.pieces(flat) if self.pieces else flat).reshape(
-            len(x), *self.outputs
-        )
+        outputs = self.layers(self.pieces(flat) if self.pieces else flat)
+        return outputs.reshape(outputs.shape[:-1] + self.outputs)
 
     def place_bins(self, x: Tensor) -> None:
         """Cut the pieces at the quantiles of these inputs. Methods call it when they normalise."""
@@ -84,6 +85,7 @@ class MLP(nn.Module):
 
 
 class _Pieces(nn.Module):
+    broadcasts = True
     edges: Tensor
 
     def __init__(self, size: int, bins: int) -> None:

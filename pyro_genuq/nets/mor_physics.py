@@ -37,6 +37,8 @@ class MORPhysics(nn.Module):
         torch.Size([4, 1, 9, 16])
     """
 
+    broadcasts = True
+
     def __init__(
         self,
         dims: int = 1,
@@ -66,13 +68,18 @@ class MORPhysics(nn.Module):
         """
         fields = with_channels(u, self)
         grid, axes = u.shape[-self.grid_dims :], tuple(range(-self.grid_dims, 0))
-        pointwise = self.h(fields.movedim(1, -1)).movedim(-1, 1)
-        spectrum = torch.fft.rfftn(pointwise, dim=axes)
+        channel = -self.grid_dims - 1  # from the end, since draws may come before the examples
+        spectrum = torch.fft.rfftn(self.h(fields.movedim(1, -1)).movedim(-1, channel), dim=axes)
         wavenumbers = _wavenumbers(grid, u) / _WAVENUMBER_UNIT
-        g = torch.complex(self.g_real(wavenumbers), self.g_imag(wavenumbers)).movedim(-1, 0)
-        mixed = g.unflatten(0, (self.out_channels, self.terms)) * spectrum[:, None]
-        v = torch.fft.irfftn(mixed.sum(2) if self.terms > 1 else mixed.squeeze(2), grid, axes)
-        return v.squeeze(1) if u.ndim < fields.ndim else v
+        parts = torch.broadcast_tensors(self.g_real(wavenumbers), self.g_imag(wavenumbers))
+        g = torch.complex(*parts).movedim(-1, channel)
+        if self.terms > 1:
+            g = g.unflatten(channel, (self.out_channels, self.terms))
+            mixed = (g * spectrum.unsqueeze(channel - 1)).sum(channel)
+        else:
+            mixed = g * spectrum
+        v = torch.fft.irfftn(mixed, grid, axes)
+        return v.squeeze(channel) if u.ndim < fields.ndim else v
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, for model files."""
