@@ -222,7 +222,10 @@ def _errors(site: Site, particles: tuple[int, ...]) -> Tensor:
     weights = site["infer"].get("quadrature_weights")
     if weights is None:
         return errors
-    return errors * torch.as_tensor(weights**0.5).to(errors.real)
+    root = weights**0.5
+    if isinstance(root, float):
+        return errors * root
+    return errors * torch.as_tensor(root, dtype=errors.real.dtype, device=errors.device)
 
 
 def _common_shape(site: Site, particles: tuple[int, ...]) -> tuple[int, ...]:

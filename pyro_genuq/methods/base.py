@@ -1,7 +1,7 @@
 """What every learning method shares: units, missing values and sampling in blocks."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from ..arrays import as_examples, check_finite, joined
+from ..infer import EnergyScore
 from ..infer.offsets import flat_weights, named_weights
 from ..infer.parameters import declare_parameters
 from ..infer.probing import activations, evaluating, output_shape, take, widest_layer
@@ -50,6 +51,7 @@ class Method(Predictor):
         self.register_buffer("filler", torch.empty(0))
         self.register_buffer("spread", self._like().new_ones(()))
         self._ready, self.builds = False, 0  # how often prepare has run
+        self.complete_targets = False  # fit vouches for that, so that no step needs to look
         self._takes_indices = any(
             isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules()
         )
@@ -131,7 +133,7 @@ class Method(Predictor):
     def prepared(self, x: Tensor) -> Tensor:
         """:meth:`encode`, after making sure that the method has been built."""
         inputs = self.encode(x)
-        self.outputs.pinned = self.net.pinned if isinstance(self.net, MeshNet) else None
+        self.outputs.envelope = self.net.envelope if isinstance(self.net, MeshNet) else None
         if not self._ready:
             with torch.inference_mode(False), poutine.block(), forked_rng(self.device):
                 examples = take(inputs, 8)
@@ -160,19 +162,47 @@ class Method(Predictor):
 
     def observe(self, outputs: Tensor, y: Tensor | None, event_dim: int) -> Tensor:
         """The site ``"y"`` for draws with no likelihood, ``(..., examples, *points)``."""
-        points = outputs.shape[outputs.ndim - event_dim :]
-        weights: Tensor | float = 1 / math.prod(points)
+        y, weights = self._weighted(outputs, y, event_dim)
+        unit = self.outputs.inverse_scale().double() if self.outputs.fitted else 1.0
+        infer: Any = {"quadrature_weights": unit**2 * weights}
+        y = None if y is None else y.nan_to_num(0, math.inf, -math.inf)
+        site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
+        return pyro.sample("y", site, obs=y, infer=infer)
+
+    def errors(self, outputs: Tensor, y: Tensor, event_dim: int) -> Tensor:
+        """What the energy score takes the norms of at the site that :meth:`observe` makes."""
+        target, weights = self._weighted(outputs, y, event_dim)
+        assert target is not None
+        if pyro.infer.util.is_validation_enabled():
+            check_finite(target, "y", missing=True)
+        weights = weights * (self.outputs.scale > 0) if self.outputs.fitted else weights
+        target = self.outputs.encode_any(target).nan_to_num(0)
+        precision = torch.promote_types(outputs.dtype, torch.float32)
+        return (outputs - target.to(precision)) * weights.to(precision).sqrt()
+
+    def shortcut(self, loss: Any, model: Any, guide: Any) -> Callable[..., Tensor] | None:
+        """A class's ``direct_loss``, if these are its own loss, model and guide, unchanged."""
+        own = type(loss) is EnergyScore and (loss, model, guide) == (
+            self.loss,
+            self.model,
+            self.guide,
+        )
+        return self.direct_loss if own and "direct_loss" in vars(type(self)) else None
+
+    def direct_loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """The value of ``loss``, under the same noise, without the cost of Pyro's handlers."""
+        raise NotImplementedError
+
+    def _weighted(
+        self, outputs: Tensor, y: Tensor | None, event_dim: int
+    ) -> tuple[Tensor | None, Any]:
+        """The target in use, and weights that make the norm a root mean square of what is there."""
+        weights: Tensor | float = 1 / math.prod(outputs.shape[outputs.ndim - event_dim :])
         if isinstance(self.net, MeshNet):
             y = None if y is None else self.net.restricted(y)
             weights = weights * self.net.relative_weights()
         y = self.checked_target(outputs.shape[outputs.ndim - event_dim - 1 :], y)
-        if y is not None:
-            weights, y = weights * ~y.isnan(), y.nan_to_num(0, math.inf, -math.inf)
-        # The norm is a root mean square in normalised units.
-        unit = self.outputs.inverse_scale().double() if self.outputs.fitted else 1.0
-        infer: Any = {"quadrature_weights": unit**2 * weights}
-        site = dist.Delta(self.outputs.decode(outputs), event_dim=event_dim)
-        return pyro.sample("y", site, obs=y, infer=infer)
+        return y, weights if y is None else weights * ~y.isnan()
 
     def checked_target(self, predicted: torch.Size, y: Tensor | None) -> Tensor | None:
         """``y`` on the method's device, if it and the units fit outputs of that shape."""

@@ -29,6 +29,12 @@ class Deterministic(Method):
             outputs = call_on_batch(self.net, inputs)
             return self.observe(outputs, y, outputs.ndim - 1)
 
+    def direct_loss(self, x: Tensor, y: Tensor) -> Tensor:
+        with self.running(x, y, None) as inputs:
+            outputs = call_on_batch(self.net, inputs)
+            errors = self.errors(outputs, y, outputs.ndim - 1).reshape(len(x), -1)
+            return errors.square().sum(1).pow(self.loss.beta / 2).sum()
+
     @property
     def can_widen(self) -> bool:
         return False

@@ -101,7 +101,7 @@ class Dropout(Method):
             if tap.name not in masks:  # a layer may be called more than once
                 # The masks are exactly 0 or 1. Only their gradient is that of a relaxation.
                 law = dist.RelaxedBernoulliStraightThrough(
-                    logit.new_tensor(_TEMPERATURE),
+                    logit.new_full((), _TEMPERATURE),
                     logits=logit.expand(values.shape[-1]),
                     validate_args=False,
                 )

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import cholesky, solve_triangular
+from torch.linalg import solve_triangular
 
 from ..infer.probing import output_shape
 from .base import data_plate
-from .gaussian import UNIT_DENSITY, Gaussian
+from .gaussian import UNIT_DENSITY, Gaussian, unit_root
 from .likelihood import LikelihoodMethod
 
 _CONTEXT_HEADS = 8
@@ -48,7 +48,7 @@ class Flow(LikelihoodMethod):
             raise ValueError(f"rank ({rank}) and transforms ({transforms}) must be at least 1.")
         self.rank, self.transforms = rank, transforms
         self.register_buffer("features", torch.tensor(0))
-        self.flow = self._new_flow(rank)
+        self.flow, self._widened = self._new_flow(rank), False
 
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The Pyro model, with the observed site ``"y"`` alone."""
@@ -64,13 +64,19 @@ class Flow(LikelihoodMethod):
                     f"are {scale.shape[1]}. Ask for more points, or build a new Flow and "
                     "normalise it before any call."
                 )
-            residual = _Residual(flow, scale, others[..., :features])
-            if self.spread != 1:  # the flow has a mean of its own, which widening must not move
+            complete = self.complete_targets and torch.is_grad_enabled()
+            residual = _Residual(flow, scale, others[..., :features], complete)
+            if self._widened:  # the flow has a mean of its own, which widening must not move
                 shift = ((1 - self.spread) * residual.mean()).to(mean)
                 mean = mean + self.outputs.scattered(shift, mean.shape[1:])
             return self.observe_noisy(mean, residual, y)
 
+    def set_spread(self, factor: float) -> None:
+        super().set_spread(factor)
+        self._widened = factor != 1
+
     def prepare(self, inputs: Tensor) -> None:
+        self._widened = bool(self.spread != 1)
         self.build_heads(inputs, 1 + max(self.rank, _CONTEXT_HEADS))
         if not self.features:
             shape = output_shape(self.net, inputs)
@@ -120,7 +126,8 @@ class _Residual:
     the low-rank Gaussian, and the density is exact.
     """
 
-    def __init__(self, flow: Any, scale: Tensor, basis: Tensor) -> None:
+    def __init__(self, flow: Any, scale: Tensor, basis: Tensor, complete: bool = False) -> None:
+        self.complete = complete  # whether the targets are known to have no gaps
         self.flow, self.scale, self.basis, self.batch_shape = flow, scale, basis, scale.shape[:1]
         points, features = basis.shape[1:]
         self.reduced = points > features
@@ -132,7 +139,7 @@ class _Residual:
             self.q, r = torch.linalg.qr(scaled)
             signs = r.diagonal(dim1=-2, dim2=-1).sign()
             self.q, r = self.q * signs[:, None], r * signs[..., None]
-            self.root = cholesky(r @ r.mT + torch.eye(features).to(r))
+            self.root = unit_root(r @ r.mT)
 
     def expand(self, batch_shape: Any) -> "_Residual":
         new = copy.copy(self)
@@ -142,7 +149,9 @@ class _Residual:
     def mean(self) -> Tensor:
         """From fixed points of the base law, so that it is the same in every call."""
         generator = torch.Generator().manual_seed(0)
-        base = torch.randn(_GUESSES // 2, 1, self.basis.shape[-1], generator=generator)
+        base = torch.randn(
+            _GUESSES // 2, 1, self.basis.shape[-1], generator=generator, device="cpu"
+        )
         base = torch.cat([base, -base]).to(self.scale).expand(-1, len(self.scale), -1)
         values = self.flow.transform.inv(base).mean(0)
         if self.reduced:
@@ -160,7 +169,7 @@ class _Residual:
         return values * self.scale
 
     def log_prob(self, residual: Tensor, seen: Tensor) -> Tensor:
-        if seen.all():
+        if self.complete or seen.all():
             return self._whole(residual)
         if self.reduced:
             # The same construction on the points that are there, if they fix the coordinates.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import LowRankMultivariateNormal
+from torch.linalg import cholesky_ex, solve_triangular
 
 UNIT_DENSITY = (2 * math.pi) ** -0.5  # a normal law of this scale has density 1 at its mean
 
@@ -36,7 +36,16 @@ class Gaussian:
         scale = self.scale.where(seen, UNIT_DENSITY)
         if self.factor is None:
             return -((residual / scale) ** 2 / 2 + (scale / UNIT_DENSITY).log()).sum(-1)
-        # The covariance is too ill-conditioned for float32.
-        factor, variance = (self.factor * seen[..., None]).double(), scale.double() ** 2
-        law = LowRankMultivariateNormal(0 * variance, factor, variance, validate_args=False)
-        return law.log_prob(residual.double())
+        # Woodbury's identity, which float32 is too coarse for. torch's own low-rank normal checks
+        # its factorisation on the host, and so makes a GPU wait.
+        scale = scale.double()
+        factor, white = self.factor * (seen / scale)[..., None], residual / scale
+        root = unit_root(factor.mT @ factor)
+        along = solve_triangular(root, factor.mT @ white[..., None], upper=False)[..., 0]
+        volume = (scale / UNIT_DENSITY).log().sum(-1) + root.diagonal(0, -2, -1).log().sum(-1)
+        return (along.square().sum(-1) - white.square().sum(-1)) / 2 - volume
+
+
+def unit_root(gram: Tensor) -> Tensor:
+    """The Cholesky factor of the identity plus a Gram matrix, which always has one."""
+    return cholesky_ex(gram + torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device))[0]

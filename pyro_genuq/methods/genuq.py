@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import Array, as_examples
+from ..distances import energy
 from ..infer import EnergyScore, HyperGuide
 from ..infer.generator import LATENT_SIZE, WIDTHS, Generator
 from ..infer.offsets import find_slots, flat_weights, named_weights
@@ -112,6 +113,13 @@ class GenUQ(Method):
             self.prepared(x)
         return self.hyper(len(x))
 
+    def direct_loss(self, x: Tensor, y: Tensor) -> Tensor:
+        noise = self._like().new_empty(self.loss.num_particles, len(x), self.hyper.latent_size)
+        noise.normal_()
+        with self.running(x, y, None) as inputs:
+            outputs = self._runner(inputs, self._generator(noise), independent=False)
+            return energy(self.errors(outputs, y, outputs.ndim - 2), self.loss.beta).sum()
+
     def sample_weights(
         self, num_samples: int = 1000, *, seed: int | None = None
     ) -> dict[str, Tensor]:
@@ -132,7 +140,7 @@ class GenUQ(Method):
 
     def set_spread(self, factor: float) -> None:
         super().set_spread(factor)
-        generator = cast(Generator, self.hyper.generators[0])
+        generator = self._generator
         generator.loc.zero_()
         generator.scale.fill_(_STEP)
         if factor != 1:
@@ -158,6 +166,11 @@ class GenUQ(Method):
             "num_particles": self.loss.num_particles,
             "beta": self.loss.beta,
         }
+
+    @property
+    def _generator(self) -> Generator:
+        # Reading the guide's attribute would hand its parameters to the global param store.
+        return cast(Any, self.hyper._modules["generators"])[0]
 
     def _prior(self, count: int) -> None:
         with data_plate(count):
@@ -188,7 +201,7 @@ class GenUQ(Method):
             return
         self.positions = positions.to(self.device)
         zero = self._like().new_zeros(len(positions))
-        cast(Generator, self.hyper.generators[0]).build(zero, zero + _STEP, spread=0.06 / _STEP)
+        self._generator.build(zero, zero + _STEP, spread=0.06 / _STEP)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runner": None}

@@ -172,7 +172,7 @@ class MeanField(LikelihoodMethod):
         return self._like().new_full((real_size(parameter),), self.prior_scale or scale)
 
     def _prior(self) -> Any:
-        return dist.Normal(0, self.prior, validate_args=False).to_event(1)
+        return dist.Normal(self.prior.new_zeros(()), self.prior, validate_args=False).to_event(1)
 
     def _posterior(self) -> Any:
         noise = [self.heads.flatten(), self.level] if self.noise is None else []

@@ -99,7 +99,8 @@ class NoiseInput(Method):
                 zero = values.new_zeros(
                     values.shape[-2] if self.noise == "point" else 1, self.noise_size
                 )
-                drawn[tap.name] = pyro.sample(f"noise.{tap.name}", dist.Normal(zero, 1).to_event(2))
+                law = dist.Normal(zero, zero + 1, validate_args=False).to_event(2)
+                drawn[tap.name] = pyro.sample(f"noise.{tap.name}", law)
             return values + drawn[tap.name] @ matrix.T
 
         return tap.changed(output, noisy)

@@ -1,6 +1,7 @@
 """Moving between the user's units and a network's."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ class Normalizer(Resizable):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
-        self.pinned: Tensor | None = None  # points that, like constant columns, take no noise
+        self.envelope: Tensor | None = None  # zero where points, like constant ones, take no noise
+        self._found: tuple[Any, ...] = (None,) * 4
         self.register_buffer("loc", torch.empty(0))
         self.register_buffer("scale", torch.empty(0))
 
@@ -61,14 +63,14 @@ class Normalizer(Resizable):
             values.shape[values.ndim - event_dim :],
         )
         flat, keep = values.reshape(*lead, math.prod(points)), self._kept(points)
-        return flat if keep is None else flat[..., keep]
+        return flat if keep is None else flat.index_select(-1, keep)
 
     def scattered(self, flat: Tensor, points: torch.Size) -> Tensor:
         """The inverse of :meth:`varying`, with zeros in the constant columns."""
         if (keep := self._kept(points)) is not None:
             flat = flat.new_zeros(*flat.shape[:-1], math.prod(points)).index_copy(-1, keep, flat)
         values = flat.reshape(flat.shape[:-1] + points)
-        return values if self.pinned is None else values.masked_fill(self.pinned, 0)
+        return values if self.envelope is None else values.masked_fill(self.envelope == 0, 0)
 
     def log_volume(self, points: torch.Size, seen: Tensor) -> Tensor | float:
         """The log-determinant of :meth:`decode` on the ``seen`` columns of those that vary."""
@@ -79,12 +81,17 @@ class Normalizer(Resizable):
 
     def _kept(self, points: torch.Size) -> Tensor | None:
         """The flat indices of the columns that vary, or None if all do or none does."""
-        varies = self.scale > 0
-        if self.pinned is not None:
-            varies = varies & ~self.pinned if self.fitted else ~self.pinned
-        if varies.all() or not varies.any():
-            return None
-        return varies.expand(points).flatten().nonzero()[:, 0]
+        scale, envelope, shape, kept = self._found  # finding them makes a GPU wait
+        if scale is self.scale and envelope is self.envelope and shape == points:
+            return kept
+        with torch.inference_mode(False):
+            varies = self.scale > 0
+            if self.envelope is not None:
+                varies = varies & (self.envelope != 0) if self.fitted else self.envelope != 0
+            some = varies.any() and not varies.all()
+            kept = varies.expand(points).flatten().nonzero()[:, 0] if some else None
+        self._found = self.scale, self.envelope, points, kept
+        return kept
 
     def check(self, shape: torch.Size) -> None:
         """Refuse examples of a shape that would broadcast against the statistics."""

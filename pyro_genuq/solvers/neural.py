@@ -110,7 +110,7 @@ class NeuralSolver(Solver):
         return found
 
     def residual_law(self, scale: Tensor) -> Any:
-        return dist.Normal(0, scale, validate_args=False).to_event(1)
+        return dist.Normal(scale.new_zeros(()), scale, validate_args=False).to_event(1)
 
     def footprint(self, draws: int) -> int:
         return draws * sum(self.hidden)

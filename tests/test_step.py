@@ -1,0 +1,215 @@
+"""A training step: the same by every way, on its own device, and with no wait for the host."""
+
+import copy
+import warnings
+
+import pyro
+import pytest
+import torch
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pyro_genuq as gq
+from models import burgers
+from pyro_genuq.infer.broadcast import Broadcast
+from pyro_genuq.infer.split_stack import SplitStack
+from pyro_genuq.training import step as stepping
+from pyro_genuq.training.schedules import SCHEDULES, descend
+
+KINDS = [
+    gq.GenUQ,
+    gq.Deterministic,
+    gq.MeanField,
+    gq.FullCovariance,
+    gq.Flow,
+    gq.Dropout,
+    gq.NoiseInput,
+]
+NETS = {
+    "mlp": lambda: gq.nets.MLP(12, 12, (8, 8), bins=4),
+    "mor_physics": lambda: gq.nets.MORPhysics(width=8, depth=2),
+    "conv": lambda: gq.nets.ConvNet(1, widths=(4, 4)),
+    "sites": lambda: gq.nets.SiteNet((12,), width=4),
+    "mesh": lambda: gq.nets.PODDeepONet(
+        torch.linspace(0, 1, 12), boundary=lambda p: p[:, 0], width=8, training_points=6
+    ),
+}
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def data(count=24):
+    x = torch.randn(count, 12).cumsum(1)
+    return x, 3 * x.tanh() * torch.rand(count, 1) * torch.arange(12) + 1
+
+
+def built(kind, net, x, y, **settings):
+    method = kind(NETS[net](), **settings).to(x.device)
+    method.normalize(x, y)
+    method.prepared(x)
+    return method
+
+
+def value_and_grads(function, module):
+    torch.manual_seed(1)
+    value = function()
+    own = [p for p in module.parameters() if p.requires_grad and p.numel()]
+    return value, torch.autograd.grad(value, own, materialize_grads=True)
+
+
+@pytest.mark.parametrize("net", NETS)
+@pytest.mark.parametrize("kind", [gq.GenUQ, gq.Deterministic])
+def test_the_shortcut_is_the_loss_of_the_pyro_model(kind, net):
+    x, y = data()
+    y[0, 3], x[1, 4] = torch.nan, torch.nan
+    method = built(kind, net, x, y)
+    bound = method.loss(method.model, method.guide)
+    assert method.shortcut(method.loss, method.model, method.guide)
+    found = value_and_grads(lambda: bound(x, y), method)
+    plain = value_and_grads(
+        lambda: method.loss.differentiable_loss(method.model, method.guide, x, y), method
+    )
+    torch.testing.assert_close(found, plain, rtol=2e-3, atol=2e-3)
+
+
+def test_handlers_and_subclasses_are_not_cut_short():
+    class Doubled(gq.GenUQ):
+        def model(self, x, y=None):
+            with pyro.poutine.scale(scale=2):
+                return super().model(x, y)
+
+    x, y = data()
+    method = built(gq.GenUQ, "mlp", x, y)
+    twin = copy.deepcopy(method)
+    twin.__class__ = Doubled
+    once, twice = (
+        value_and_grads(lambda m=m: m.loss(m.model, m.guide)(x, y), m)[0] for m in (method, twin)
+    )
+    with pyro.poutine.scale(scale=3):
+        thrice = value_and_grads(lambda: method.loss(method.model, method.guide)(x, y), method)[0]
+    torch.testing.assert_close((twice, thrice), (2 * once, 3 * once), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("name", ["mean_field", "flow", "pinn"])
+def test_the_elbo_is_pyros(name):
+    if name == "pinn":
+        method, given, elbo = gq.BayesianPINN(burgers.problem(), hidden=(4,)), (), Trace_ELBO()
+    else:
+        x, y = data()
+        method = built(gq.MeanField if name == "mean_field" else gq.Flow, "mlp", x, y)
+        given, elbo = (x[:8], y[:8]), TraceMeanField_ELBO(max_plate_nesting=1)
+    found, expected = (
+        value_and_grads(
+            lambda e=e: e.differentiable_loss(method.model, method.guide, *given), method
+        )
+        for e in (method.loss, elbo)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("points", [4, 80])
+def test_broadcasting_scattered_weights_is_the_network_under_each_draw(seed, points):
+    torch.manual_seed(seed)
+    net = gq.nets.MORPhysics(width=16, depth=3).double()
+    method, x = gq.GenUQ(net, weights="random", fraction=0.01), torch.randn(3, points).double()
+    runner = (method.prepared(x), method._runner)[1]
+    offsets = 0.3 * torch.randn(2, 3, len(method.positions)).double()
+    route = runner.route(x)
+    assert isinstance(route, Broadcast)
+    assert any(isinstance(forward, SplitStack) for forward in route.forwards.values())
+    found, expected = (
+        value_and_grads(lambda way=way: way(x, offsets).sin().sum(), net)
+        for way in (route, runner._one_by_one)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_only_known_networks_broadcast():
+    class Gated(gq.nets.MLP):
+        def forward(self, x):
+            outputs = super().forward(x)
+            return outputs + 0 * outputs.softmax(1)
+
+    x, hooked = torch.randn(4, 3), gq.nets.MLP(3, 2)
+    hooked.layers.register_forward_hook(lambda *_: None)
+    plain = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2))
+    for net, broadcasts in ((plain, True), (Gated(3, 2), False), (hooked, False)):
+        method = gq.GenUQ(net)
+        method.prepared(x)
+        assert isinstance(method._runner.route(x), Broadcast) == broadcasts
+
+
+class Waits(TorchDispatchMode):
+    """Notes the operations that would make the host wait for a GPU."""
+
+    names = ("_local_scalar_dense", "nonzero", "_linalg_check_errors", "unique", "masked_select")
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.found += [name for name in self.names if name in function.__name__]
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("net", NETS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_stays_on_its_device_and_never_waits(kind, net, monkeypatch):
+    def in_place(values, dtype=None, device=None, plain=torch.as_tensor):
+        return plain(values, dtype=dtype, device=device or getattr(values, "device", None))
+
+    monkeypatch.setattr(
+        torch, "as_tensor", in_place
+    )  # it would move a tensor to the default device
+    x, y = data()
+    method = built(kind, net, x, y)
+    method.complete_targets, loss = True, method.loss(method.model, method.guide)
+    optimizers = SCHEDULES["auto"].optimizers([p for p in loss.parameters() if p.requires_grad])
+    with pyro.validation_enabled(False):
+        loss(x, y).backward()
+        descend(optimizers, 1e-3)
+        # A tensor that is made without its device now lands on another one.
+        with torch.device("meta"), Waits() as waits:
+            value = loss(x, y)
+            value.backward()
+    assert value.is_cpu and value.isfinite() and not waits.found
+
+
+@gpu
+@pytest.mark.parametrize("net", NETS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_replays_the_steps_that_it_would_take(kind, net, monkeypatch):
+    x, y = (values.cuda() for values in data(50))
+    start, steps, plain = built(kind, net, x, y), [], stepping.Step.__call__
+
+    def watched(step, *args):
+        steps.append(step)
+        with stepping._waits() if len(steps) in (9, 10) else warnings.catch_warnings() as waits:
+            loss = plain(step, *args)
+        assert not waits
+        return loss
+
+    monkeypatch.setattr(stepping.Step, "__call__", watched)
+    options = {"validation": 0, "epochs": 4, "batch_size": 16, "seed": 0}
+    replayed = gq.fit(copy.deepcopy(start), x, y, schedule="paper", **options)
+    assert len(steps[0].recordings) == 2
+    start.replayable = False
+    stepped = gq.fit(copy.deepcopy(start), x, y, schedule="paper", **options)
+    assert not steps[-1].recordings
+    assert replayed.train == pytest.approx(stepped.train, rel=1e-3)
+
+
+@gpu
+def test_a_gpu_runs_the_python_of_a_users_network_at_every_step():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += torch.is_grad_enabled()
+            return super().forward(x)
+
+    x, y = (values.cuda() for values in data(32))
+    gq.fit(gq.Deterministic(Counting(12, 12)), x, y, validation=0, epochs=20, batch_size=16)
+    assert Counting.calls >= 40
