@@ -3,13 +3,15 @@
 import numpy as np
 from torch import Tensor
 
+from ..arrays import exact_dtype
+
 _COLUMNS = 512  # of an example, for correlations
 _PAIRS, _PROBES = 12, 64  # of rows, and of values in each, that are searched for copies
 
 
 def overlap(values: Tensor) -> int:
     """How many following rows hold a shifted copy of part of a row, as sliding windows do."""
-    rows = values.detach().reshape(len(values), -1).cpu().double().numpy()
+    rows = values.detach().reshape(len(values), -1).to("cpu", exact_dtype(values)).numpy()
 
     def shared(lag: int) -> float:
         shares = []
@@ -23,11 +25,11 @@ def overlap(values: Tensor) -> int:
         return float(np.median(shares))
 
     far = len(rows) // 2
-    if far < 4 or rows.shape[1] < 2:
+    if far < 4 or rows.shape[1] < 2 or (nearest := shared(1)) <= 0.2:
         return 0
     # Rounded or discrete values also recur by chance.
     chance = np.mean([shared(far + step) for step in (-1, 0, 1)])
-    if shared(1) <= chance + 0.2:
+    if nearest <= chance + 0.2:
         return 0
     low, high = 1, far
     while high - low > 1:
@@ -41,13 +43,15 @@ def drifts(x: Tensor, y: Tensor) -> bool:
 
     In a sorted table or a designed sweep, columns rise steadily or repeat their values instead.
     """
-    flat = x.detach().reshape(len(x), -1).cpu().double().nan_to_num()
-    changes = flat[1:][(flat.diff(dim=0) != 0).any(1)]
-    if 10 <= len(changes) < 0.7 * len(flat):  # runs of readings under one input, as on one day
+    flat = x.detach().reshape(len(x), -1).to("cpu", exact_dtype(x)).nan_to_num()
+    changed = flat.diff(dim=0).abs_().amax(1) > 0
+    if 10 <= changed.sum() < 0.7 * len(flat):  # runs of readings under one input, as on one day
+        changes = flat[1:][changed].double()
         return bool(_irregular(changes)[changes.std(0) > 0].double().mean() > 0.5)
-    inputs, outputs = _wandering(x), _wandering(y)
+    if (inputs := _wandering(x)) <= 0.25:
+        return False
     ordered_by_output = y[0].numel() == 1 and bool(_steady(y.reshape(-1, 1).double().cpu()))
-    return not ordered_by_output and (inputs > 0.5 or (inputs > 0.25 and outputs > 0.5))
+    return not ordered_by_output and (inputs > 0.5 or _wandering(y) > 0.5)
 
 
 def _steady(columns: Tensor) -> Tensor:
@@ -64,9 +68,9 @@ def _wandering(values: Tensor) -> float:
     """The share of the varying columns that follow their last value without repeating it."""
     columns = values.detach().reshape(len(values), -1)
     columns = columns[:, :: max(1, columns.shape[1] // _COLUMNS)].cpu().double()
-    centred = columns - columns.nanmean(0)
-    variance = centred.square().nanmean(0)
-    correlation = (centred[1:] * centred[:-1]).nanmean(0) / variance
-    follows = correlation > max(0.3, 2 / len(columns) ** 0.5)
-    wanders = (follows & _irregular(columns))[variance > 0]
-    return float(wanders.double().mean()) if len(wanders) else 0.0
+    mean = Tensor.nanmean if columns.sum().isnan() else Tensor.mean
+    centred = columns - mean(columns, 0)
+    variance = mean(centred.square(), 0)
+    correlation = mean(centred[1:] * centred[:-1], 0) / variance
+    follows = (correlation > max(0.3, 2 / len(columns) ** 0.5)) & (variance > 0)
+    return int(_irregular(columns[:, follows]).sum()) / max(1, int((variance > 0).sum()))
