@@ -46,18 +46,23 @@ def _torch_dtype(dtype: np.dtype) -> np.dtype:
 
 def is_stored(values: Any) -> bool:
     """Whether it is an array that lies in a file, or that :func:`as_tensor` would have to copy."""
-    if not isinstance(values, np.ndarray):
+    if not isinstance(values, np.ndarray) or np.ma.isMaskedArray(values):
         return isinstance(values, getattr(sys.modules.get("h5py"), "Dataset", ()))
     shared = values.flags.carray and values.dtype == _torch_dtype(values.dtype)
     return isinstance(values, np.memmap) or (not shared and values.nbytes > _COPIED)
 
 
+def by_rows(values: Array, name: str) -> Any:
+    """A stored array as it is, and anything else as a tensor, for :func:`read_rows`."""
+    return values if is_stored(values) else as_tensor(values, name)
+
+
 def read_rows(values: Any, rows: Tensor, name: str) -> Tensor:
-    """A copy of those rows of any array, for which no others are read."""
+    """A copy of those rows of a tensor or a stored array. No others are read."""
     if isinstance(values, Tensor):
         return values.detach()[rows]
-    if isinstance(values, np.ndarray) or not is_stored(values):
-        return as_tensor(np.asanyarray(values)[rows.numpy()], name)
+    if isinstance(values, np.ndarray):
+        return as_tensor(values[rows.numpy()], name)
     # HDF5 takes rising indices only, and reads a range much faster.
     distinct, places = np.unique(rows.numpy(), return_inverse=True)
     first, last = int(distinct[0]), int(distinct[-1])
@@ -116,13 +121,14 @@ def as_pairs(x: Array, y: Array, prefix: str = "") -> tuple[Tensor, Tensor]:
 
 def check_lengths(x: Any, y: Any, prefix: str = "") -> None:
     """Raise unless both arrays hold the same number of examples, and some."""
+    for name, values in (("x", x), ("y", y)):
+        if not (values.ndim and len(values)):
+            raise ValueError(f"{prefix}{name} holds no examples. Put them along its first axis.")
     if len(x) != len(y):
         raise ValueError(
             f"Mismatched lengths: {prefix}x has {len(x)} examples and {prefix}y has "
             f"{len(y)}. Both need one row per example, examples first."
         )
-    if not len(x):
-        raise ValueError(f"{prefix}x holds no examples. Give at least one.")
 
 
 def exact_dtype(values: Tensor) -> torch.dtype:
@@ -156,15 +162,16 @@ def labelled_among(flags: Tensor) -> Tensor:
 def example_hashes(x: Tensor, y: Tensor) -> Tensor:
     """An integer for each example, the same whatever its batch, precision or device."""
     bits = torch.cat([v.detach().reshape(len(v), -1).float().cpu() for v in (x, y)], 1)
-    bits = bits.nan_to_num(torch.inf).view(torch.int32).long()
+    bits = bits.nan_to_num_(torch.inf).view(torch.int32).long()
     weights = torch.randint(2**62, bits.shape[1:], generator=torch.Generator().manual_seed(0))
-    return (bits * (2 * weights + 1)).sum(1)
+    return bits.mul_(2 * weights + 1).sum(1)
 
 
 def sort_last(values: Tensor) -> Tensor:
     """Sort along the last axis, in NumPy where that is possible: it is ten times faster."""
     if values.is_cpu and not values.requires_grad:
-        with suppress(RuntimeError):  # under vmap, a tensor has no memory to share
+        # Under vmap a tensor has no memory to share, and NumPy has no bfloat16.
+        with suppress(RuntimeError, TypeError):
             return torch.from_numpy(np.sort(values.contiguous().numpy()))
     return values.sort(-1).values
 

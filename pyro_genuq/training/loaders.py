@@ -48,7 +48,8 @@ class LoaderExamples:
             # Its shards are padded with repeats, and could not leave the held-out examples out.
             size = batches.batch_size * sampler.num_replicas
             sampler = (RandomSampler if sampler.shuffle else SequentialSampler)(sampler.dataset)
-            loader = _reloaded(loader, BatchSampler(sampler, size, batches.drop_last))
+            options = _options(loader) | {"sampler": sampler, "drop_last": batches.drop_last}
+            loader = DataLoader(loader.dataset, size, **options)
         if type(sampler) in (RandomSampler, SequentialSampler):
             team.agree("data", len(sampler.data_source))
         else:
@@ -73,7 +74,7 @@ class LoaderExamples:
     @property
     def batch_size(self) -> int:
         """The loader's, or a guess."""
-        return getattr(self.loader.batch_sampler, "batch_size", None) or 32
+        return self.loader.batch_size or 32
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -133,8 +134,12 @@ def _is_indexed(loader: DataLoader[Any]) -> bool:
 def _reloaded(
     loader: DataLoader[Any], batches: Iterable[list[int]], generator: Any = None
 ) -> DataLoader[Any]:
-    options = {name: getattr(loader, name) for name in _OPTIONS}
-    return DataLoader(loader.dataset, batch_sampler=batches, generator=generator, **options)
+    options = _options(loader) | {"batch_sampler": batches, "generator": generator}
+    return DataLoader(loader.dataset, **options)
+
+
+def _options(loader: DataLoader[Any]) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _OPTIONS}
 
 
 @dataclass(frozen=True)

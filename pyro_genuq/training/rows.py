@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..arrays import Array, read_rows
+from ..arrays import Array, by_rows, read_rows
 from ..draws import with_gaps
 from .batches import BLOCK, Batch, Batches, Share, own_part
 from .devices import CPU, delivered, has_room
@@ -133,17 +133,17 @@ class StoredExamples(RowExamples):
         return StoredExamples(len(rows), lambda some: self.take(rows[some]))
 
     def masked(self, mask: Array) -> "StoredExamples":
-        shape = tuple(getattr(mask, "shape", None) or torch.as_tensor(mask).shape)
-        by_row = len(shape) == self.first[1].ndim and shape[0] > 1
-        if by_row and shape[0] != self.count:
+        keep = by_rows(mask, "mask")
+        varies = keep.ndim == self.first[1].ndim and len(keep) > 1
+        if varies and len(keep) != self.count:
             raise ValueError(
-                f"mask has {shape[0]} rows, but there are {self.count} examples. Give one value "
+                f"mask has {len(keep)} rows, but there are {self.count} examples. Give one value "
                 "per point."
             )
 
         def reader(rows: Tensor) -> Batch:
             x, y = self.take(rows)
-            return x, with_gaps(y, read_rows(mask, rows, "mask") if by_row else mask)
+            return x, with_gaps(y, read_rows(keep, rows, "mask") if varies else keep)
 
         return StoredExamples(self.count, reader)
 

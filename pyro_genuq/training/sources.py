@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from ..arrays import as_pairs, check_lengths, is_stored, read_rows
+from ..arrays import as_pairs, by_rows, check_lengths, is_stored, read_rows
 from .batches import Batch
 from .loaders import LoaderExamples, collated
 from .rows import RowExamples, StoredExamples, TensorExamples
@@ -45,6 +45,7 @@ def examples_of(x: Any, y: Any, team: Team, size: int | None, prefix: str = "") 
     if not (is_stored(x) or is_stored(y)):
         x, y = as_pairs(x, y, prefix)
         return TensorExamples(x.detach(), y.detach())
+    x, y = by_rows(x, f"{prefix}x"), by_rows(y, f"{prefix}y")
     check_lengths(x, y, prefix)
     return StoredExamples(
         len(x), lambda rows: (read_rows(x, rows, f"{prefix}x"), read_rows(y, rows, f"{prefix}y"))
