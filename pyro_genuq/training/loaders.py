@@ -134,8 +134,8 @@ def _is_indexed(loader: DataLoader[Any]) -> bool:
 def _reloaded(
     loader: DataLoader[Any], batches: Iterable[list[int]], generator: Any = None
 ) -> DataLoader[Any]:
-    options = _options(loader) | {"batch_sampler": batches, "generator": generator}
-    return DataLoader(loader.dataset, **options)
+    options = _options(loader)
+    return DataLoader(loader.dataset, batch_sampler=batches, generator=generator, **options)
 
 
 def _options(loader: DataLoader[Any]) -> dict[str, Any]:
