@@ -41,7 +41,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Target:
-    """A figure and the bound that it should keep. NaN stands for a goal that was not reached."""
+    """A figure and the bound that it should keep. It is not finite if a race was never finished."""
 
     title: str
     value: float
@@ -49,22 +49,22 @@ class Target:
     bound: float
 
     @property
+    def goal(self) -> str:
+        return f"{self.relation} {self.bound:.3g}"
+
+    @property
     def met(self) -> bool:
         return self.value >= self.bound if self.relation == ">=" else self.value <= self.bound
 
     def __str__(self) -> str:
         if not math.isfinite(self.value):
-            return f"{'':6} {self.title}: not reached (target {self.relation} {self.bound:g})"
+            return f"{'':6} {self.title}: not reached (target {self.goal})"
         verdict = "met" if self.met else "MISSED"
-        return (
-            f"{verdict:6} {self.title}: {_shown(self.value)} "
-            f"(target {self.relation} {self.bound:g})"
-        )
+        return f"{verdict:6} {self.title}: {_shown(self.value)} (target {self.goal})"
 
     def record(self) -> dict[str, Any]:
         """The figure, its target and the verdict, as JSON values."""
-        target = f"{self.relation} {self.bound:g}"
-        return {"value": _finite(self.value), "target": target, "met": self.met}
+        return {"value": _finite(self.value), "target": self.goal, "met": self.met}
 
 
 type Findings = Iterator[Table | Target | str]  # a string is a note

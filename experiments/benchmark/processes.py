@@ -1,10 +1,12 @@
 """``fit`` in two processes under torchrun against one, with the same global batch."""
 
+import copy
 import math
 import sys
 from statistics import mean, stdev
 
 import torch
+from scipy import stats
 
 import pyro_genuq as gq
 from models import elu
@@ -14,7 +16,7 @@ from ..runs import Scores
 from . import fresh
 from .findings import Findings, Options, Table, Target
 
-EPOCHS, BATCH = 20, 64
+EPOCHS, BATCH = 15, 64
 
 
 def run(options: Options) -> Findings:
@@ -33,20 +35,26 @@ def run(options: Options) -> Findings:
             "RED": mean(reds),
             "standard error": stdev(reds) / math.sqrt(len(reds)),
             "fit seconds": mean(run["seconds"] for run in runs),
+            "processes": runs[0]["processes"],
         }
     yield Table(f"ELU after {EPOCHS} epochs: means of {len(options.seeds)} seeds", rows)
     one, two = rows.values()
     gap = abs(one["RED"] - two["RED"]) / math.hypot(one["standard error"], two["standard error"])
-    yield Target("gap in RED between two processes and one, in standard errors", gap, "<=", 2)
+    chance = float(stats.t.ppf(0.975, 2 * len(options.seeds) - 2))
+    yield "The bound is what chance stays under 19 times in 20, by Student's t."
+    yield Target("gap in RED, two processes against one, in standard errors", gap, "<=", chance)
 
 
 def fits(seeds: list[int], epochs: int) -> list[Scores]:
-    """What every process runs."""
-    runs = []
+    """What every process runs. The seeds vary the batches and the noise.
+
+    All fits share their data and starting weights, whose luck would hide a real gap in a short fit.
+    """
+    torch.manual_seed(seeds[0])
+    study, runs = periodic_study.draw(elu.operator), []
+    start = gq.GenUQ(study.network())
     for seed in seeds:
-        torch.manual_seed(seed)
-        study = periodic_study.draw(elu.operator)
-        method = gq.GenUQ(study.network())
+        method = copy.deepcopy(start)
         history = gq.fit(
             method,
             *study.train,
@@ -57,5 +65,6 @@ def fits(seeds: list[int], epochs: int) -> list[Scores]:
         )
         draws = method.sample(study.inputs, study.draws, seed=seed)
         red = gq.scores.relative_energy_distance(draws, study.truth).item()
-        runs.append({"red": red, "seconds": history.seconds})
+        joined = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        runs.append({"red": red, "seconds": history.seconds, "processes": joined})
     return runs
