@@ -111,14 +111,14 @@ def test_a_fresh_process_has_a_peak_of_its_own_and_reports_failure():
         fresh.call("math:sqrt", -1)
 
 
-def test_a_race_ends_at_its_goal_or_says_that_it_missed():
+def test_a_race_ends_at_its_goal_or_at_its_time_limit():
     x = torch.randn(80, 2)
     race = engression.Race(x, 100 * (x + 0.1 * torch.randn(80, 2)), *torch.arange(80).split(50))
-    goal, seconds = race.theirs(epochs=2)
+    goal, seconds = race.theirs(epochs=20)
     assert 0.2 < goal < 3 and seconds > 0  # in standardised units
     score, seconds = race.ours(goal, seed=0, limit=math.inf)
-    assert score <= goal and math.isfinite(seconds)
-    assert race.ours(0, seed=0, limit=0)[1] == math.inf
+    assert score <= goal and seconds > 0
+    assert race.ours(0, seed=0, limit=0)[0] > score  # cut off after one epoch
 
 
 def test_the_command_writes_its_figures_and_skips_what_it_cannot_run(tmp_path, monkeypatch, capsys):

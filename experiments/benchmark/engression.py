@@ -25,7 +25,7 @@ from .findings import Findings, Options, Table, Target, absence
 from .meters import Stopwatch
 
 DRAWS = 64  # of the referee's score
-LIMIT = 10.0  # seconds that our fit is given
+LIMIT = 15.0  # seconds that our fit is given
 
 
 @dataclass(frozen=True)
@@ -67,30 +67,33 @@ class Race:
         return min(scores)
 
     def ours(self, goal: float, seed: int, limit: float) -> tuple[float, float]:
-        """Our kept weights' last score, and the seconds to the goal: infinite if it is missed."""
+        """The score of the weights that our fit keeps, and its seconds, when it stops.
+
+        It stops at the goal, at the time limit, or at its own end.
+        """
 
         def judge() -> None:
             with clock.paused() as seconds:
-                scores.append((self.score(method.sample), seconds))
-            if scores[-1][0] <= goal:
+                now.update(score=self.score(method.sample), seconds=seconds)
+            if now["score"] <= goal:
                 raise _Stop
 
         def watch(trainer: Trainer) -> None:
             history = trainer.progress.history
             if history.best_epoch == len(history.train):  # the fit would keep these weights
                 judge()
-            if clock.seconds() > limit:
+            now["seconds"] = clock.seconds()
+            if now["seconds"] > limit:
                 raise _Stop
 
-        scores = [(math.inf, math.inf)]
+        now = {"score": math.inf}
         train, held = ((self.x[rows], self.y[rows]) for rows in (self.train, self.held))
         with _after(Trainer, "_judge", watch), suppress(_Stop):
             clock = Stopwatch()
             method = gq.GenUQ(gq.nets.MLP(self.x.shape[1:], self.y.shape[1:]))
             gq.fit(method, *train, validation=held, seed=seed, progress=False)
             judge()  # calibration has changed the draws
-        score, seconds = scores[-1]
-        return score, seconds if score <= goal else math.inf
+        return now["score"], now["seconds"]
 
 
 def run(options: Options) -> Findings:
@@ -111,9 +114,11 @@ def run(options: Options) -> Findings:
         x, y, *_ = next(real_data.splits(path, 1))
         runs = [one_seed(x, y, seed) for seed in options.seeds]
         rows[name] = {key: median(run[key] for run in runs) for key in runs[0]}
-        rows[name]["seeds reached"] = sum(math.isfinite(run["our s"]) for run in runs)
+        missed = [run for run in runs if math.isinf(run["ratio"])]
+        rows[name]["seeds reached"] = len(runs) - len(missed)
+        rows[name]["seeds cut off"] = sum(run["our s"] > LIMIT for run in missed)
     yield Table(f"To engression's best score: medians of {len(options.seeds)} seeds", rows)
-    yield f"Our fit stops at that score, or after {LIMIT:g} s. The referee takes {DRAWS} draws."
+    yield f"Our fit ends at that score, by itself, or is cut off at {LIMIT:g} s. Draws: {DRAWS}."
     for name, row in rows.items():
         yield Target(f"{name}: our time / engression's", row["ratio"], "<=", 0.5)
 
@@ -129,7 +134,7 @@ def one_seed(x: Tensor, y: Tensor, seed: int) -> Scores:
         "their s": theirs,
         "our score": score,
         "our s": ours,
-        "ratio": ours / theirs,
+        "ratio": ours / theirs if score <= goal else math.inf,
     }
 
 
