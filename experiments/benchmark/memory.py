@@ -7,7 +7,6 @@ import pyro_genuq as gq
 from . import fresh
 from .findings import Findings, Options, Table, Target
 from .meters import Stopwatch
-from .steps import built
 from .workloads import fields
 
 INPUTS, POINTS = 100, 6000
@@ -21,7 +20,7 @@ def run(options: Options) -> Findings:
         arguments = interface, INPUTS, POINTS, draws, str(options.device)
         outcome = fresh.call(f"{__name__}:request", *arguments)
         rows[f"{interface}, {draws} draws"] = {"GB": outcome.gigabytes} | outcome.result
-    yield Table(f"GenUQ on MORPhysics, {INPUTS} inputs × {POINTS} points", rows)
+    yield Table(f"GenUQ on PODDeepONet, {INPUTS} inputs × {POINTS} points", rows)
     unit = "GPU GB" if options.device.type == "cuda" else "GB"
     for name, row in rows.items():
         yield Target(f"peak {unit} of {name}", row[unit], "<=", 2)
@@ -30,7 +29,9 @@ def run(options: Options) -> Findings:
 def request(interface: str, inputs: int, points: int, draws: int, device: str) -> dict[str, float]:
     """Make the request, and return its seconds and any GPU's peak memory."""
     u, v = fields(inputs, points, device)
-    method, watch = built(gq.GenUQ, u, v), Stopwatch()
+    method = gq.GenUQ(gq.nets.PODDeepONet(torch.linspace(0, 1, points))).to(device)
+    method.normalize(u, v)
+    watch = Stopwatch()
     if interface == "predict":
         method.predict(u, draws).interval(0.95)
     else:
