@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test
+.PHONY: benchmark demo test
 
 demo: $(VENV)/installed
 	$(BIN)/python -m experiments.elu --methods genuq --out results/demo
+
+benchmark: $(VENV)/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
+	$(BIN)/python -m experiments.benchmark $(if $(DATA),--data $(DATA))
 
 test: $(VENV)/installed
 	$(BIN)/ruff check
