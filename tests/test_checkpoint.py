@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import pyro_genuq as gq
-from pyro_genuq.training import checkpoint, trainer
+from pyro_genuq.training import checkpoint
+from pyro_genuq.training import step as stepping
 
 
 def mlp():
@@ -20,7 +21,7 @@ def with_batch_norm():
 def interrupt(monkeypatch):
     """Saves after every epoch, and raises as Ctrl-C does at each of the given steps."""
     monkeypatch.setattr(checkpoint.Stage, "is_due", lambda self: True)
-    descend = trainer.descend
+    descend = stepping.descend
 
     def at(*steps):
         taken = count()
@@ -30,7 +31,7 @@ def interrupt(monkeypatch):
                 raise KeyboardInterrupt
             descend(*arguments)
 
-        monkeypatch.setattr(trainer, "descend", step)
+        monkeypatch.setattr(stepping, "descend", step)
 
     return at
 

@@ -44,6 +44,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad
         grad = grad.contiguous()
+        a, b = a.to(grad.dtype), b.to(grad.dtype)  # autocast may have lowered the product
         return grad @ b if needs_a else None, grad.mT @ a if needs_b else None
 
     @staticmethod

@@ -169,7 +169,9 @@ class _Residual:
         return values * self.scale
 
     def log_prob(self, residual: Tensor, seen: Tensor) -> Tensor:
-        if self.complete or seen.all():
+        if self.complete:
+            return self._whole(residual).where(seen.all(-1), math.nan)
+        if seen.all():
             return self._whole(residual)
         if self.reduced:
             # The same construction on the points that are there, if they fix the coordinates.

@@ -56,10 +56,12 @@ class Trainer:
         self.shares: Sequence[Share] = ()  # of the step that is being taken
         self.module, self.losses = nn.ModuleList(members), Together(members)
         self.steps_per_epoch, examples = 0, [0] * len(members)
+        self.complete = True  # whether no training target is missing
         for batches in zip(*plan.train, strict=False):  # bad data are found before any step
             for index, (_, y) in enumerate(batches):
                 members[index].outputs.check_constants(y)
                 examples[index] += len(y)
+                self.complete = self.complete and not y.isnan().any()
             self.steps_per_epoch += 1
         if not self.steps_per_epoch:
             raise ValueError("There are no training batches. Check the DataLoader's drop_last.")
@@ -138,6 +140,7 @@ class Trainer:
         bar = tqdm(total=now.epochs, initial=done, unit="epoch", disable=self.hide_bar, leave=False)
         self.module.zero_grad()
         try:
+            self._vouch(self.complete)
             for epoch in range(done, now.epochs):
                 steps = range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
                 rates = [rate * self.schedule.rate(index, total) for index in steps]
@@ -156,9 +159,14 @@ class Trainer:
                 if self.stage and self.stage.is_due():
                     self._save(self._pack(optimizers, average))
         finally:
+            self._vouch(False)
             bar.close()
             self.best.restore()
             self.module.zero_grad()
+
+    def _vouch(self, complete: bool) -> None:
+        for member in self.members:
+            member.complete_targets = complete
 
     def _loss(self, batches: Sequence[Batch]) -> Tensor:
         """The sum over the members of their mean loss for an example."""

@@ -1,5 +1,6 @@
 """Copies of a module's weights during training: the running average and the best so far."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,7 +28,8 @@ class Snapshot:
 
     def live_is_finite(self) -> bool:
         """Whether the module's parameters are free of NaN and infinities."""
-        return all(t.isfinite().all() for t in self.live if isinstance(t, nn.Parameter))
+        own = [t.detach() for t in self.live if isinstance(t, nn.Parameter) and t.numel()]
+        return not own or bool(torch.nn.utils.get_total_norm(own, math.inf).isfinite())
 
 
 class Average(Snapshot):
