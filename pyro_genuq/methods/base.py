@@ -25,7 +25,7 @@ from .normalization import Normalizer
 from .predictor import Predictor
 from .units import grid_axes, output_units
 
-_BLOCK = 2**23  # numbers that one pass through the network may hold in a tensor
+_BLOCK, _GPU_BLOCK = 2**23, 2**25  # numbers that one pass through the network may hold in a tensor
 
 
 class Method(Predictor):
@@ -51,6 +51,7 @@ class Method(Predictor):
         self.register_buffer("filler", torch.empty(0))
         self.register_buffer("spread", self._like().new_ones(()))
         self._ready, self.builds = False, 0  # how often prepare has run
+        self._measured: tuple[Any, int] = None, 0
         self.complete_targets = False  # fit vouches for that, so that no step needs to look
         self._takes_indices = any(
             isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules()
@@ -251,7 +252,11 @@ class Method(Predictor):
 
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         """How many examples, and how many draws of them, fit in one pass through the network."""
-        rows = max(1, _BLOCK // self.footprint(self.prepared(x[:8])))
+        inputs = self.prepared(x[:8])
+        mesh = self.net.output_shape if isinstance(self.net, MeshNet) else None
+        if (key := (self.builds, inputs.shape[1:], mesh)) != self._measured[0]:
+            self._measured = key, self.footprint(inputs)  # probing costs more than a small request
+        rows = max(1, (_GPU_BLOCK if inputs.is_cuda else _BLOCK) // self._measured[1])
         # Work that precedes the noise is repeated for each block of draws, so keep those long.
         examples = min(len(x), max(1, rows // min(num_samples, 256)))
         return examples, max(1, rows // examples)
