@@ -1,4 +1,4 @@
-"""DeepXDE's PINN, by the recipe in its documentation for Burgers' equation.
+"""DeepXDE's PINN, with the network, points and optimisers of its example for Burgers' equation.
 
 Importing DeepXDE changes torch's defaults, so this file belongs in a process of its own.
 """
@@ -38,7 +38,8 @@ def solve(name: str, seed: int, adam_steps: int, lbfgs_steps: int) -> Scores:
     halfway = {"Adam s": time.perf_counter() - start, "Adam error": error()}
     model.compile("L-BFGS")
     model.train()
-    return {"seconds": time.perf_counter() - start, "error": error()} | halfway
+    final = {"seconds": time.perf_counter() - start, "error": error()}
+    return final | halfway | {"L-BFGS steps": int(model.train_state.step) - adam_steps}
 
 
 def _burgers() -> Any:

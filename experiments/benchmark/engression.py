@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 from typing import Any
 from unittest.mock import patch
 
@@ -22,7 +21,7 @@ from pyro_genuq.training.trainer import Trainer
 from .. import real_data
 from ..runs import Scores
 from .findings import Findings, Options, Table, Target, absence
-from .meters import Stopwatch
+from .meters import Stopwatch, medians
 
 DRAWS = 64  # of the referee's score
 LIMIT = 15.0  # seconds that our fit is given
@@ -113,7 +112,7 @@ def run(options: Options) -> Findings:
             continue
         x, y, *_ = next(real_data.splits(path, 1))
         runs = [one_seed(x, y, seed) for seed in options.seeds]
-        rows[name] = {key: median(run[key] for run in runs) for key in runs[0]}
+        rows[name] = medians(runs)
         missed = [run for run in runs if math.isinf(run["ratio"])]
         rows[name]["seeds reached"] = len(runs) - len(missed)
         rows[name]["seeds cut off"] = sum(run["our s"] > LIMIT for run in missed)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from statistics import median
@@ -75,6 +75,11 @@ def measured(
     peaks = {name: peak_megabytes(call, device) for name, call in calls.items()}
     times = interleaved(calls, rounds, seconds)
     return {name: {"ms": times[name], "MB": peaks[name]} for name in calls}
+
+
+def medians(runs: Sequence[Scores]) -> Scores:
+    """Each figure's median over some runs."""
+    return {key: median(run[key] for run in runs) for key in runs[0]}
 
 
 def _now() -> float:

@@ -2,8 +2,6 @@
 
 import math
 import tempfile
-from functools import partial
-from statistics import median
 
 import torch
 
@@ -13,37 +11,46 @@ from ..cases import CASES, Case, accuracy
 from ..runs import Scores
 from . import fresh
 from .findings import Findings, Options, Table, Target, absence
-from .meters import Stopwatch
+from .meters import Stopwatch, medians
 
 PROBLEMS = ("burgers", "eikonal")
-ADAM_STEPS, LBFGS_STEPS = 15_000, 15_000  # DeepXDE's example and its default
+# Steps of Adam, and the most of L-BFGS. After the documented number of Adam steps, L-BFGS can
+# stall at once in float32, so an earlier handover is both faster and more accurate.
+RECIPES = {"documented": (15_000, 15_000), "shortened": (2000, 2000)}
 
 
 def run(options: Options) -> Findings:
-    """The PINN once, for the first seed, and Q-EP's medians over all seeds."""
+    """Each recipe of the PINN once, for the first seed, and Q-EP's medians over all seeds."""
     if note := absence("deepxde"):
         yield note
         return
     qep(CASES[PROBLEMS[0]], 1e-2, 0, options.device)  # warms up
     for name in PROBLEMS:
-        rows = {"DeepXDE": (peer := deepxde(name, options))}
-        for title, tolerance in (("QEP, default", None), ("QEP, tolerance", peer["error"])):
-            solve = partial(qep, CASES[name], tolerance, device=options.device)
-            runs = list(map(solve, options.seeds))
-            rows[title] = {key: median(run[key] for run in runs) for key in runs[0]}
-        yield Table(f"{name}: time and relative error; the tolerance is the PINN's error", rows)
-        for title, row in list(rows.items())[1:]:
-            lead = peer["seconds"] / row["seconds"] if row["error"] <= peer["error"] else math.nan
-            yield Target(f"{name}: DeepXDE's time / {title}", lead, ">=", 10)
+        rows, targets = {"default QEP": qep_medians(name, None, options)}, []
+        for recipe, steps in RECIPES.items():
+            rival, tolerant = f"{recipe} DeepXDE", f"QEP with the {recipe} error as tolerance"
+            peer = rows[rival] = deepxde(name, steps, options)
+            rows[tolerant] = qep_medians(name, peer["error"], options)
+            for ours in ("default QEP", tolerant):
+                reached = rows[ours]["error"] <= peer["error"]
+                lead = peer["seconds"] / rows[ours]["seconds"] if reached else math.nan
+                targets.append(Target(f"{name}: {rival} / {ours}", lead, ">=", 10))
+        yield Table(f"{name}: time and relative error", rows)
+        yield from targets
 
 
-def deepxde(name: str, options: Options) -> Scores:
+def qep_medians(name: str, tolerance: float | None, options: Options) -> Scores:
+    """:func:`qep` over the seeds."""
+    return medians([qep(CASES[name], tolerance, seed, options.device) for seed in options.seeds])
+
+
+def deepxde(name: str, steps: tuple[int, int], options: Options) -> Scores:
     """The peer's run, in a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         # Left to itself, it writes settings to the home folder, and takes any GPU.
         env = {"DDE_BACKEND": "pytorch", "MPLCONFIGDIR": folder}
         env |= {"CUDA_VISIBLE_DEVICES": ""} if options.device.type == "cpu" else {}
-        arguments = name, options.seeds[0], ADAM_STEPS, LBFGS_STEPS
+        arguments = name, options.seeds[0], *steps
         return fresh.call(f"{__package__}.deepxde_pinn:solve", *arguments, env=env).result
 
 
