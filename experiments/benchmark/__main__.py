@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import warnings
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +14,27 @@ import torch
 
 import pyro_genuq as gq
 
-from . import command, engression, interfaces, memory, pinn, processes, scaling, scores, steps
-from .findings import Findings, Options, Table, Target
+from .findings import Options, Table, Target
 from .meters import Stopwatch
 
-PARTS: dict[str, Callable[[Options], Findings]] = {
-    "steps": steps.run,
-    "scores": scores.run,
-    "interfaces": interfaces.run,
-    "scaling": scaling.run,
-    "memory": memory.run,
-    "command": command.run,
-    "engression": engression.run,
-    "pinn": pinn.run,
-    "processes": processes.run,
-}
+# Each is a file here with a function run(options), imported only if it is asked for.
+PARTS = [
+    "steps",
+    "scores",
+    "interfaces",
+    "scaling",
+    "memory",
+    "command",
+    "engression",
+    "pinn",
+    "processes",
+]
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m experiments.benchmark", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/benchmark"), help="output folder")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--data", type=Path, help="a folder with the regression sets' .npz files")
     parser.add_argument("--device", default="cpu", help="for all but engression and processes")
     parser.add_argument("--repeats", type=int, default=3, help="scales the rounds of each timing")
@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
     targets = []
     for name in args.parts:
         print(f"\n== {name}", flush=True)
-        watch, found = Stopwatch(), _run(PARTS[name], options)
+        watch, found = Stopwatch(), _run(name, options)
         print(f"{name} took {watch.seconds():.0f} s.")
         targets += [each for each in found if isinstance(each, Target)]
         metrics[name] = {
@@ -66,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
     print("\n== targets", *targets, sep="\n")
 
 
-def _run(part: Callable[[Options], Findings], options: Options) -> list[Table | Target | str]:
+def _run(part: str, options: Options) -> list[Table | Target | str]:
     """Print a part's findings as they come."""
     torch.manual_seed(options.seeds[0])
     found = []
@@ -74,7 +74,7 @@ def _run(part: Callable[[Options], Findings], options: Options) -> list[Table | 
         # Short fits earn these, and they do not bear on speed.
         for category in (gq.CalibrationWarning, gq.MissingValueWarning, gq.UnresolvedWarning):
             warnings.simplefilter("ignore", category)
-        for finding in part(options):
+        for finding in import_module(f".{part}", __package__).run(options):
             print(finding, flush=True)
             found.append(finding)
     return found
