@@ -1,12 +1,14 @@
 """A training step: the same by every way, on its own device, and with no wait for the host."""
 
 import copy
+import traceback
 import warnings
 
 import pyro
 import pytest
 import torch
-from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import Predictive, Trace_ELBO, TraceMeanField_ELBO
+from second_device import DEVICE, SecondDevice
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -140,6 +142,17 @@ def test_only_known_networks_broadcast():
         assert isinstance(method._runner.route(x), Broadcast) == broadcasts
 
 
+@pytest.mark.parametrize("kind", [gq.Dropout, gq.NoiseInput, gq.MeanField])
+def test_predictive_gives_the_same_draws_in_blocks(kind, monkeypatch):
+    x, y = data(5)
+    method, draws = built(kind, "mor_physics", x, y), []
+    for block in (2**23, 1000, 1):
+        monkeypatch.setattr("pyro_genuq.methods.base._BLOCK", block)
+        torch.manual_seed(1)
+        draws.append(Predictive(method.model, guide=method.guide, num_samples=3, parallel=True)(x))
+    torch.testing.assert_close(draws[1:], draws[:1] * 2, rtol=1e-4, atol=1e-4)
+
+
 class Waits(TorchDispatchMode):
     """Notes the operations that would make the host wait for a GPU."""
 
@@ -150,7 +163,9 @@ class Waits(TorchDispatchMode):
         self.found = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.found += [name for name in self.names if name in function.__name__]
+        if any(name in function.__name__ for name in self.names):
+            frames = [f for f in traceback.extract_stack() if "pyro_genuq" in f.filename]
+            self.found.append(f"{function} {frames[-1].name if frames else ''}")
         return function(*args, **(kwargs or {}))
 
 
@@ -175,6 +190,51 @@ def test_a_step_stays_on_its_device_and_never_waits(kind, net, monkeypatch):
             value = loss(x, y)
             value.backward()
     assert value.is_cpu and value.isfinite() and not waits.found
+
+
+@pytest.mark.parametrize("kind", [gq.PINN, gq.BayesianPINN])
+def test_a_neural_solvers_step_never_waits(kind):
+    solver = kind(burgers.inverse(10), hidden=(4,))
+    loss = solver.loss(solver.model, solver.guide)
+    with pyro.validation_enabled(False):
+        loss()
+        with Waits() as waits:
+            loss().backward()
+    assert not waits.found
+
+
+def test_the_pretended_device_notices_a_stray_tensor():
+    class Stray(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.ones(2)
+
+    with SecondDevice() as device:
+        gq.Deterministic(Stray(3, 2)).to(DEVICE).sample(torch.ones(4, 3), 1)
+    assert any(fault.endswith(" add") for fault in device.faults)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, gq.Ridge])
+def test_a_method_follows_its_data_to_another_device(kind):
+    method = kind() if kind is gq.Ridge else kind(NETS["mlp"]())
+    with SecondDevice() as device:
+        x, y = (values.to(DEVICE) for values in data(40))
+        y[0, 3] = torch.nan
+        gq.fit(method, x, y, epochs=1, calibrate=kind is gq.GenUQ)
+        draws = method.sample(x.cpu(), 40)
+        found = gq.scores.crps(draws, y.cpu()), gq.diagnostics.coverage(draws, y, 0.5)
+        assert {values.device for values in (draws, *found)} == {DEVICE}
+        gq.compare({"it": method}, x[:4], y[:4], num_samples=40, level=0.5)
+    assert not device.faults
+
+
+@pytest.mark.filterwarnings("ignore::pyro_genuq.UnresolvedWarning")
+@pytest.mark.parametrize("size", [{"inducing_points": 30}, {"budget": 400}])
+def test_a_solver_runs_on_another_device(size):
+    with SecondDevice() as device:
+        solver = gq.QEP(burgers.problem(), **size)
+        gq.fit(solver, device=DEVICE, seed=0)
+        assert solver.sample([[0.5, 0.5]], 3).device == DEVICE
+    assert not device.faults
 
 
 @gpu

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from ..seeding import forked_rng
 
@@ -109,6 +110,23 @@ def widest_layer(net: nn.Module, x: Tensor, varied: Container[nn.Module] = ()) -
     """
     calls = layer_calls(net, x)
     return max(c.outputs for c in calls if c.example_axis is not None or c.layer in varied)
+
+
+def widest_downstream(net: nn.Module, x: Tensor, names: Container[str]) -> int:
+    """The most numbers that any submodule returns for one example, if these parameters reach it."""
+    reached = set()
+
+    def record(layer: nn.Module, args: Any, output: Any) -> None:
+        if not isinstance(output, Tensor) or output.requires_grad:
+            reached.add(layer)
+
+    with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+        weights = {n: p.detach().requires_grad_(n in names) for n, p in net.named_parameters()}
+        for module in net.modules():
+            stack.enter_context(module.register_forward_hook(record))
+        with evaluating(net), trial(net, x.device):
+            functional_call(net, weights, (take(x, 2),))
+    return max((call.outputs for call in layer_calls(net, x) if call.layer in reached), default=0)
 
 
 def activations(net: nn.Module, x: Tensor) -> int:

@@ -19,7 +19,7 @@ from ..seeding import forked_rng
 from .batch_norm import batch_norms, noiseless_statistics
 from .broadcast import Broadcast
 from .offsets import call_with_offsets, find_slots, is_sparse, replaced_forward, slots_by_layer
-from .probing import evaluating, layer_calls, take, trial, widest_layer
+from .probing import evaluating, layer_calls, take, trial, widest_downstream, widest_layer
 
 type Route = Callable[[Tensor, Tensor], Tensor]
 
@@ -74,6 +74,13 @@ class OffsetRunner:
             if not is_sparse(self.net, slot)
         )
         return copies + widest_layer(self.net, x, self._reached)
+
+    def shared_footprint(self, x: Tensor) -> int:
+        """The part of :meth:`footprint` that no offset reaches, which all draws of it share."""
+        widest = widest_layer(self.net, x, self._reached)
+        varied = widest_downstream(self.net, x, [slot.names[0] for slot in self.slots])
+        # Steps between layers go unseen, so allow for some.
+        return widest - min(widest, max(3 * varied, widest // 16))
 
     def _reached_layers(self) -> set[nn.Module]:
         """The layers that may see an offset: all but those that return before the first one."""

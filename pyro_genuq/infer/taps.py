@@ -1,7 +1,7 @@
 """Putting noise into the linear and convolutional layers of any network."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from torch.func import functional_call
 from torch.nn.modules.conv import _ConvNd
 from torch.utils.hooks import RemovableHandle
 
+from ..arrays import joined
 from .probing import call_on_batch, evaluating, layer_calls, take, trial
 
 _PROBES = 8
@@ -34,20 +35,55 @@ class Tap:
         layer = self.layer
         return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
 
-    def changed(self, values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply ``change`` to values of the layer, as ``(..., *plates, positions, features)``."""
+    def changed(self, values: Tensor, rows: "Rows", change: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply ``change`` to values of the layer, as ``(..., rows, positions, features)``."""
         features = -1 if isinstance(self.layer, nn.Linear) else -1 - len(self.layer.kernel_size)
         axes = (self.example_axis, features)
         moved = values.movedim(axes, (0, -1))
-        shape = plate_shape()
-        copies = 2 if math.prod(shape) == 1 else 1  # call_on_batch doubles a lone row
-        rows = moved
-        if self.interleaved:
-            rows = moved.unflatten(0, (-1, copies * math.prod(shape))).transpose(0, 1)
-        result = change(rows.reshape(copies, *shape, -1, moved.shape[-1])).reshape(rows.shape)
+        count = rows.stop - rows.start
+        copies = 2 if count == 1 else 1  # call_on_batch doubles a lone row
+        own = (
+            moved.unflatten(0, (-1, copies * count)).transpose(0, 1) if self.interleaved else moved
+        )
+        result = change(own.reshape(copies, count, -1, moved.shape[-1])).reshape(own.shape)
         if self.interleaved:
             result = result.transpose(0, 1).flatten(0, 1)
         return result.movedim((0, -1), axes)
+
+
+@dataclass
+class Rows:
+    """The draws of all examples, flattened, and the stretch of them that the network is now on."""
+
+    plates: tuple[int, ...]
+    start: int = 0
+    stop: int = 0
+
+    def of(self, site: Tensor, event_dim: int) -> Tensor:
+        """That stretch of a site's value."""
+        event = site.shape[site.ndim - event_dim :]
+        return site.expand(*self.plates, *event).reshape(-1, *event)[self.start : self.stop]
+
+    def run(
+        self, net: nn.Module, x: Tensor, hooks: Iterable[RemovableHandle], most: int | None
+    ) -> tuple[Tensor, int]:
+        """Run every draw of every example, at ``most`` so many at once, then remove the hooks.
+
+        Returns the outputs, ``(*plates, *points)``, and the number of axes in ``points``.
+        """
+        count = math.prod(self.plates)
+
+        def blocks() -> Iterator[Tensor]:
+            for self.start in range(0, count, most or count):
+                self.stop = min(count, self.start + (most or count))
+                examples = torch.arange(self.start, self.stop, device=x.device) % len(x)
+                yield call_on_batch(net, x.index_select(0, examples))
+
+        with ExitStack() as stack:
+            for hook in hooks:
+                stack.enter_context(hook)
+            outputs = joined(blocks(), count, dim=0)
+        return outputs.reshape(self.plates + outputs.shape[1:]), outputs.ndim - 1
 
 
 def find_taps(net: nn.Module, x: Tensor) -> list[Tap]:
@@ -95,19 +131,3 @@ def plate_shape() -> tuple[int, ...]:
     """The batch shape that the enclosing plates give a site."""
     sizes = {frame.dim: frame.size for frame in get_plates() if frame.dim is not None}
     return tuple(sizes.get(dim, 1) for dim in range(min(sizes), 0))
-
-
-def call_for_plates(
-    net: nn.Module, x: Tensor, hooks: Iterable[RemovableHandle]
-) -> tuple[Tensor, int]:
-    """Run every draw of every example as one batch, then remove the hooks.
-
-    Returns the outputs, ``(*plates, *points)``, and the number of axes in ``points``.
-    """
-    shape = plate_shape()
-    with ExitStack() as stack:
-        for hook in hooks:
-            stack.enter_context(hook)
-        rows = x.expand(*shape, *x.shape[1:]).reshape(-1, *x.shape[1:])
-        outputs = call_on_batch(net, rows)
-    return outputs.reshape(shape + outputs.shape[1:]), outputs.ndim - 1

@@ -51,7 +51,7 @@ class Method(Predictor):
         self.register_buffer("filler", torch.empty(0))
         self.register_buffer("spread", self._like().new_ones(()))
         self._ready, self.builds = False, 0  # how often prepare has run
-        self._measured: tuple[Any, int] = None, 0
+        self._measured: dict[Any, tuple[int, int]] = {}  # probing costs more than a small request
         self.complete_targets = False  # fit vouches for that, so that no step needs to look
         self._takes_indices = any(
             isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules()
@@ -72,6 +72,10 @@ class Method(Predictor):
     def footprint(self, inputs: Tensor) -> int:
         """About how many numbers one draw of one encoded example keeps in memory at a time."""
         return 3 * widest_layer(self.net, inputs)  # a layer's input, output and activation
+
+    def draw_footprint(self, inputs: Tensor) -> int:
+        """The part of :meth:`footprint` that each further draw of the example adds."""
+        return self.footprint(inputs)
 
     def work(self, x: Tensor) -> int:
         """About how many numbers a training step computes for each example."""
@@ -140,7 +144,7 @@ class Method(Predictor):
                 examples = take(inputs, 8)
                 output_shape(self.net, examples)  # gives lazy layers their parameters
                 self.prepare(examples)
-            self._ready, self.builds = True, self.builds + 1
+            self._ready, self.builds, self._measured = True, self.builds + 1, {}
         return inputs
 
     @contextmanager
@@ -250,16 +254,29 @@ class Method(Predictor):
     def _are_indices(self, x: Tensor) -> bool:
         return self._takes_indices and x.dtype in (torch.int32, torch.int64)
 
+    def rows_at_once(self, inputs: Tensor) -> int | None:
+        """How many draws of an encoded example fit in one pass; None where autograd keeps all."""
+        return None if torch.is_grad_enabled() else self._capacity(inputs)[0]
+
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         """How many examples, and how many draws of them, fit in one pass through the network."""
-        inputs = self.prepared(x[:8])
-        mesh = self.net.output_shape if isinstance(self.net, MeshNet) else None
-        if (key := (self.builds, inputs.shape[1:], mesh)) != self._measured[0]:
-            self._measured = key, self.footprint(inputs)  # probing costs more than a small request
-        rows = max(1, (_GPU_BLOCK if inputs.is_cuda else _BLOCK) // self._measured[1])
+        rows, most = self._capacity(self.prepared(x[:8]))
         # Work that precedes the noise is repeated for each block of draws, so keep those long.
-        examples = min(len(x), max(1, rows // min(num_samples, 256)))
+        examples = min(len(x), most, max(1, rows // min(num_samples, 256)))
         return examples, max(1, rows // examples)
+
+    def _capacity(self, inputs: Tensor) -> tuple[int, int]:
+        """The most draws, and the most examples, in one pass."""
+        mesh = (
+            (self.net.output_shape, self.net.subset is None)
+            if isinstance(self.net, MeshNet)
+            else ()
+        )
+        if (key := (inputs.shape[1:], *mesh)) not in self._measured:
+            self._measured[key] = self.draw_footprint(inputs), self.footprint(inputs)
+        draw, whole = self._measured[key]
+        block = _GPU_BLOCK if inputs.is_cuda else _BLOCK
+        return max(1, block // draw), max(1, block // whole)
 
     def blocks(self, x: Tensor, num_samples: int) -> Iterator[Tensor]:
         examples, step = self.block_sizes(x, num_samples)

@@ -12,7 +12,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from ..infer import EnergyScore
 from ..infer.batch_norm import noiseless_statistics
 from ..infer.probing import layer_calls
-from ..infer.taps import Tap, call_for_plates, find_taps
+from ..infer.taps import Rows, Tap, find_taps, plate_shape
 from .base import Method, data_plate
 
 _RATE = 0.1  # where learning starts
@@ -68,11 +68,12 @@ class Dropout(Method):
                 # The hook also keeps a transformer layer in eval mode from a path that skips it.
                 stack.enter_context(layer.register_forward_hook(self._widened))
             masks: dict[str, Tensor] = {}
+            rows = Rows(plate_shape())
             hooks = (
-                tap.layer.register_forward_pre_hook(partial(self._drop, tap, logit, masks))
+                tap.layer.register_forward_pre_hook(partial(self._drop, tap, rows, logit, masks))
                 for tap, logit in zip(self._taps, self.logits, strict=True)
             )
-            outputs, event_dim = call_for_plates(self.net, inputs, hooks)
+            outputs, event_dim = rows.run(self.net, inputs, hooks, self.rows_at_once(inputs))
             return self.observe(outputs, y, event_dim)
 
     def prepare(self, inputs: Tensor) -> None:
@@ -96,7 +97,9 @@ class Dropout(Method):
     def _widened(self, _: Any, args: Any, dropped: Tensor) -> Tensor:
         return dropped + (self.spread - 1) * (dropped - args[0])
 
-    def _drop(self, tap: Tap, logit: Tensor, masks: dict[str, Tensor], _: Any, args: Any) -> Any:
+    def _drop(
+        self, tap: Tap, rows: Rows, logit: Tensor, masks: dict[str, Tensor], _: Any, args: Any
+    ) -> Any:
         def dropped(values: Tensor) -> Tensor:
             if tap.name not in masks:  # a layer may be called more than once
                 # The masks are exactly 0 or 1. Only their gradient is that of a relaxation.
@@ -106,8 +109,7 @@ class Dropout(Method):
                     validate_args=False,
                 )
                 masks[tap.name] = pyro.sample(f"mask.{tap.name}", law.to_event(1))
-            return values * (
-                1 + self.spread * (masks[tap.name][..., None, :] / logit.sigmoid() - 1)
-            )
+            kept = rows.of(masks[tap.name], 1)[:, None] / logit.sigmoid()
+            return values * (1 + self.spread * (kept - 1))
 
-        return tap.changed(args[0], dropped), *args[1:]
+        return tap.changed(args[0], rows, dropped), *args[1:]

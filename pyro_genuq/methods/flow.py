@@ -98,7 +98,7 @@ class Flow(LikelihoodMethod):
         for layer in layers:  # start as the identity
             for parameter in layer.hyper[-1].parameters():
                 parameter.data *= 0.01
-        return zuko.flows.Flow(layers, affine.base).to(self._like())
+        return zuko.flows.Flow(layers, affine.base).to(self.device, self._like().dtype)
 
     def _resize(self, features: int) -> None:
         """Change the flow's dimension. Its parameters stay those that an optimiser may hold."""

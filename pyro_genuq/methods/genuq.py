@@ -157,6 +157,9 @@ class GenUQ(Method):
     def footprint(self, inputs: Tensor) -> int:
         return self._runner.footprint(inputs) + len(self.positions) + max(self.hyper.widths)
 
+    def draw_footprint(self, inputs: Tensor) -> int:
+        return self.footprint(inputs) - self._runner.shared_footprint(inputs)
+
     def settings(self) -> dict[str, Any]:
         return {
             "weights": self.weights,

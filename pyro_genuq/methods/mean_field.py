@@ -86,7 +86,10 @@ class MeanField(LikelihoodMethod):
             body, rest = weights.tensor_split([len(self.positions)], dim=1)
             shape = len(weights), *self.heads.shape
             offsets = body - flat_weights(self.net)[self.positions]
-            mean, heads = self.fields(inputs, rest[:, :-1].reshape(shape), offsets)
+            step = max(1, (self.rows_at_once(inputs) or len(x) * len(weights)) // len(x))
+            parts = zip(rest[:, :-1].reshape(shape).split(step), offsets.split(step), strict=True)
+            blocks = [self.fields(inputs, *part) for part in parts]
+            mean, heads = map(torch.cat, zip(*blocks, strict=True)) if blocks[1:] else blocks[0]
             if self.noise is None:
                 # A field that changes sign, such as a derivative, can only serve through its size.
                 scale = self.noise_scale(heads[..., 0], rest[:, -1:, None]).hypot(heads[..., 1])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..infer import EnergyScore
 from ..infer.batch_norm import noiseless_statistics
-from ..infer.taps import Tap, call_for_plates, find_taps
+from ..infer.taps import Rows, Tap, find_taps, plate_shape
 from .base import Method, data_plate
 
 
@@ -67,11 +67,12 @@ class NoiseInput(Method):
         ):
             drawn: dict[str, Tensor] = {}
             matrices = (self.spread * self.noise_weights).split([tap.width for tap in self._taps])
+            rows = Rows(plate_shape())
             hooks = (
-                tap.layer.register_forward_hook(partial(self._inject, tap, matrix, drawn))
+                tap.layer.register_forward_hook(partial(self._inject, tap, rows, matrix, drawn))
                 for tap, matrix in zip(self._taps, matrices, strict=True)
             )
-            outputs, event_dim = call_for_plates(self.net, inputs, hooks)
+            outputs, event_dim = rows.run(self.net, inputs, hooks, self.rows_at_once(inputs))
             return self.observe(outputs, y, event_dim)
 
     def prepare(self, inputs: Tensor) -> None:
@@ -92,7 +93,7 @@ class NoiseInput(Method):
         }
 
     def _inject(
-        self, tap: Tap, matrix: Tensor, drawn: dict[str, Tensor], _: Any, __: Any, output: Tensor
+        self, tap: Tap, rows: Rows, matrix: Tensor, drawn: dict[str, Tensor], *call: Any
     ) -> Tensor:
         def noisy(values: Tensor) -> Tensor:
             if tap.name not in drawn:  # a layer may be called more than once
@@ -101,6 +102,6 @@ class NoiseInput(Method):
                 )
                 law = dist.Normal(zero, zero + 1, validate_args=False).to_event(2)
                 drawn[tap.name] = pyro.sample(f"noise.{tap.name}", law)
-            return values + drawn[tap.name] @ matrix.T
+            return values + rows.of(drawn[tap.name], 2) @ matrix.T
 
-        return tap.changed(output, noisy)
+        return tap.changed(call[2], rows, noisy)

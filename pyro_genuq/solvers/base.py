@@ -130,7 +130,7 @@ class Solver(Resizable, ABC):
         if x is None:
             return None
         read, points = self.problem.names.derivative(field), self.checked(x)
-        mean = self.evaluate(latents, read, points)
+        mean = (self.evaluate if torch.is_grad_enabled() else self.at)(latents, read, points)
         mean = mean.squeeze(-2) if mean.ndim > 1 else mean  # the plate's own axis
         with data_plate(len(points)):
             if y is None:
@@ -203,9 +203,10 @@ class Solver(Resizable, ABC):
         return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
 
     def at(self, latents: Latents, read: Derivative, points: Tensor) -> Tensor:
-        """:meth:`evaluate` for ``(draws, size)``, a few points at a time."""
-        parts = self.point_blocks(points, len(next(iter(latents.values()))))
-        return joined((self.evaluate(latents, read, part) for part in parts), len(points), dim=1)
+        """:meth:`evaluate`, a few points at a time."""
+        draws = next(iter(latents.values())).shape[:-1]
+        parts = (self.evaluate(latents, read, p) for p in self.point_blocks(points, draws.numel()))
+        return joined(parts, len(points), dim=len(draws))
 
     def point_blocks(self, points: Tensor, draws: int) -> tuple[Tensor, ...]:
         """``points`` in parts that keep memory bounded."""
