@@ -53,17 +53,26 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
 
 def test_importing_changes_no_global_state_and_leaves_slow_libraries_out():
     code = """
-import sys, pyro, torch
+import importlib, os, pkgutil, random, sys, numpy, pyro, torch
 def state():
-    return torch.get_rng_state().tolist(), torch.get_default_dtype(), pyro.settings.get()
+    seeds = torch.get_rng_state().tolist(), repr(numpy.random.get_state()), random.getstate()
+    modes = torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled()
+    stored = list(pyro.get_param_store().keys())
+    return seeds, modes, pyro.settings.get(), stored, os.environ.get("MPLBACKEND")
 before = state()
 from pyro_genuq import *
 print(state() == before, {"arviz", "matplotlib", "pandas", "zuko"} & set(sys.modules))
+import matplotlib, pyro_genuq
+matplotlib.use("svg")
+style = dict(matplotlib.rcParams)
+for module in pkgutil.walk_packages(pyro_genuq.__path__, "pyro_genuq."):
+    importlib.import_module(module.name)
+print(state() == before, dict(matplotlib.rcParams) == style)
 """
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    assert result.stdout.strip() == "True set()"
+    assert result.stdout.splitlines() == ["True set()", "True True"]
 
 
 def test_the_inputs_have_the_stated_covariance():
