@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from typing import Any
 
 import safetensors.torch
@@ -34,7 +35,8 @@ def write_tensors(
         tensors |= (
             {name + _COMPLEX: torch.view_as_real(copy)} if copy.is_complex() else {name: copy}
         )
-    metadata = {key: json.dumps(header, default=lambda number: number.tolist())}
+    header = json.loads(json.dumps(header, default=lambda number: number.tolist()))
+    metadata = {key: json.dumps(header | {"checksum": _checksum(header, tensors)})}
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
@@ -54,14 +56,19 @@ def read_tensors(
             f"{path} is truncated, damaged or not a safetensors file ({error}). "
             f"Copy the {what} again, or make it anew."
         ) from error
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(
-            f"{path} is a safetensors file, but not a {what} of pyro-genuq."
+            f"{path} is a safetensors file, but not a {what} of pyro-genuq, or it is damaged."
         ) from error
     if version > newest:
         raise ValueError(
             f"{path} has format version {version}, and this release reads up to {newest}. "
             "Upgrade pyro-genuq."
+        )
+    if "checksum" in header and header.pop("checksum") != _checksum(header, stored):
+        raise ValueError(
+            f"{path} is damaged: its contents do not match their checksum. "
+            f"Copy the {what} again, or make it anew."
         )
     return header, {
         name.removesuffix(_COMPLEX): torch.view_as_complex(value)
@@ -69,3 +76,13 @@ def read_tensors(
         else value
         for name, value in stored.items()
     }
+
+
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    """safetensors checks a file's layout, but would take any bytes as weights."""
+    total = zlib.crc32(json.dumps(header).encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(json.dumps([name, tensor.shape]).encode(), total)
+        if tensor.numel():
+            total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+    return total

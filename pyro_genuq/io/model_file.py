@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,18 +77,25 @@ def load(
             f"{path} holds a PDE solver, but not the code of its problem. "
             "Load it with gq.load(path, problem=...)."
         )
-    try:
+    with blaming(path):
         if problem is not None and "problem" in header:
             return _solver(header, state, problem)
         with forked_rng(torch.device("cpu")):
             method = _rebuilt(header, state, net, path)
         _match_precision(method, state, "")
         method.to(method.device).load_state_dict(state)
-    except (KeyError, TypeError, RuntimeError) as error:
+    return method
+
+
+@contextmanager
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Name the file as the cause where its header or tensors are not what the block expects."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise ValueError(
             f"{path} is damaged or comes from a release with other methods: {error!r}"
         ) from error
-    return method
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -122,7 +131,7 @@ def _rebuilt(
         _match_precision(net, state, "net.")
         arguments = [net]
     method: Predictor = Predictor.kinds[header["method"]](*arguments, **header["settings"])
-    method.notes = header["notes"]
+    method.notes = dict(header["notes"])
     return method
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .data_files import SUFFIXES, list_arrays
-from .model_file import read
+from .model_file import blaming, read
 
 
 def summarize(path: str | os.PathLike[str]) -> list[str]:
@@ -18,7 +18,11 @@ def summarize(path: str | os.PathLike[str]) -> list[str]:
             (i.name.ljust(width), f"{i.dtype:8}", str(i.shape), *(i.dims or ())) for i in arrays
         )
         return ["  ".join(row) for row in rows]
-    header, state = read(path)
+    with blaming(path):
+        return _model_lines(*read(path))
+
+
+def _model_lines(header: dict[str, Any], state: dict[str, Any]) -> list[str]:
     notes = header.get("notes", {})
     lines = [f"{header['method']}, model file format {header['format_version']}"]
     lines += [
