@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arrays import labelled
+from .arrays import example_hashes, labelled
 from .auto import auto_fit
 from .diagnostics.comparison import compare
 from .diagnostics.report import html_report
@@ -33,8 +33,9 @@ def set_aside(
     rows = labelled(y)
     split = split if isinstance(split, str) else group_numbers(split, len(y))[rows]
     x, y = x[rows], y[rows]
+    hashes = torch.cat([*map(example_hashes, x.split(256), y.split(256))])
     with seeded(seed, torch.device("cpu")):
-        order = Split.of(split, len(x), x[:4096], y[:4096])
+        order = Split.of(split, len(x), x[:4096], y[:4096], hashes)
         if order.kind == "blocks":
             order = Split.of("last", len(x), x[:4096], y[:4096])
     train, test = (rows.sort().values for rows in order.folds(share, 1)[0])

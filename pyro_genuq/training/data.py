@@ -21,6 +21,7 @@ from ..arrays import (
 from ..methods import Predictor
 from .batches import Batch, gathered
 from .devices import CPU, followed
+from .history import CalibrationWarning
 from .loaders import LoaderExamples
 from .rows import RowExamples
 from .sources import Examples, Source, examples_of, is_source, largest_batch
@@ -82,9 +83,16 @@ class Data:
             others, _ = self._survey(self.given.everything(), "validation ")
         self.hashes = torch.cat([hashes, others])
         self.split = None
+        if self.count == 1 and not splits:
+            warnings.warn(
+                "One example shows no spread to learn, so the draws will repeat its output for "
+                "any input. Give more examples.",
+                CalibrationWarning,
+                stacklevel=2,
+            )
         if splits:
             first = self.examples.leading(torch.arange(self.count)[:4096], 32, 2**22, 32)
-            self.split = Split.of(split, self.count, *first)
+            self.split = Split.of(split, self.count, *first, hashes)
         if team.size > 1:
             self._agree(team, mask is not None)
 
@@ -164,7 +172,7 @@ class Data:
         """Folds of :meth:`whole` that hold no example out twice."""
         if self.given is not None:
             return [(torch.arange(self.count), torch.arange(self.count, len(x)))]
-        split = self.split or Split.of("auto", len(x), x[:4096], y[:4096])
+        split = self.split or Split.of("auto", len(x), x[:4096], y[:4096], self.hashes)
         return self.folds(1) if split.kind == "last" else split.folds(None, 10)[::2]
 
     def _labelled(
