@@ -1,11 +1,20 @@
 """Files that appear whole or not at all."""
 
+import errno
 import os
+import platform
+import re
 import tempfile
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PARTIAL = re.compile(r"\.pyro-genuq-(?P<host>\d+)-(?P<process>\d+)-[0-9a-f]{32}\.partial")
+_ABANDONED = 24 * 3600  # seconds without a write
 
 
 @contextmanager
@@ -13,7 +22,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield an empty file beside ``path``, which takes its place if the block ends well."""
     path = Path(path).resolve()  # write through a link, not over it
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    _remove_abandoned(path.parent)
+    partial = path.with_name(f".pyro-genuq-{_host()}-{os.getpid()}-{uuid.uuid4().hex}.partial")
     try:
         partial.touch(exist_ok=False)
         yield partial
@@ -22,8 +32,32 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         if path.exists():
             partial.chmod(path.stat().st_mode)
         partial.replace(path)
+    except OSError as error:
+        if error.errno not in _FULL:
+            raise
+        raise OSError(
+            error.errno,
+            f"{path} could not be written: {os.strerror(error.errno)}. Any earlier file of that "
+            "name is unchanged. Free some space, or choose another place.",
+        ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove what killed writers left. Only its age tells that of another machine's file."""
+    for partial in folder.glob(".pyro-genuq-*.partial"):
+        if found := _PARTIAL.fullmatch(partial.name):
+            import psutil
+
+            dead = found["host"] == _host() and not psutil.pid_exists(int(found["process"]))
+            with suppress(OSError):  # it may be gone by now, or another user's
+                if dead or time.time() - partial.stat().st_mtime > _ABANDONED:
+                    partial.unlink()
+
+
+def _host() -> str:
+    return str(zlib.crc32(platform.node().encode()))
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:

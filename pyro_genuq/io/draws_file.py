@@ -1,9 +1,12 @@
 """Draws as ``.npz`` or netCDF files."""
 
+import io
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,10 +42,41 @@ def _write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+class _LateFailingFile(io.FileIO):
+    """Keeps a failure to write until it is closed. HDF5 crashes the process if it meets one."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data).cast("B")
+        size = len(left)
+        with self._noting():
+            while left and not self.failure:  # a filling disk takes only a part
+                left = left[super().write(left) :]
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._noting():
+            super().truncate(size)
+        return size or 0
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        if self.failure:
+            raise self.failure
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error.with_traceback(None)
+
+
 def _write_netcdf(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     import h5netcdf
 
-    with h5netcdf.File(path, "w") as file:
+    with _LateFailingFile(path, "w+") as stream, h5netcdf.File(stream, "w") as file:
         for name, array in arrays.items():
             name = name.replace("/", "_")  # a slash would start a group
             while name in {"draw", "example", *file.dimensions, *file.variables}:
