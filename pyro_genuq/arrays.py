@@ -1,5 +1,6 @@
 """Users' arrays as checked tensors."""
 
+import math
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from .memory import FEWER_DRAWS, TooLargeError, check_room
 
 type Array = Tensor | ArrayLike
 _COPIED = 2**24  # bytes, up to which an array that torch cannot share is simply copied
@@ -183,12 +186,12 @@ def joined(blocks: Iterable[Tensor], length: int, dim: int) -> Tensor:
     if first.shape[dim] == length:
         return first.contiguous()
     shape = (*first.shape[:dim], length, *first.shape[dim + 1 :])
+    what = f"A result of shape {shape}"
+    check_room(math.prod(shape) * first.element_size(), first.device, what)
     try:
         whole = first.new_empty(shape)
     except RuntimeError as error:
-        raise ValueError(
-            f"A result of shape {shape} does not fit in memory. Ask for fewer draws or examples."
-        ) from error
+        raise TooLargeError(f"{what} does not fit in memory. {FEWER_DRAWS}") from error
     done = 0
     for block in chain([first], remaining):
         whole.narrow(dim, done, block.shape[dim]).copy_(block)

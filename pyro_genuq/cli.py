@@ -142,6 +142,7 @@ def sample(
     """
     from .io.draws_file import check_draws_path, write_draws
     from .io.variables import Variables
+    from .memory import check_room
 
     if not _leads():
         return
@@ -150,7 +151,9 @@ def sample(
     method = gq.load(model).to(_device(device))
     variables = Variables(**method.notes.get("variables", {"inputs": ()}))
     x = variables.new_inputs(files, inputs or (), _axis(example_axis))
-    draws = method.sample(x, num_samples, seed=seed).cpu().numpy()
+    drawn, host = method.sample(x, num_samples, seed=seed), _device("cpu")
+    check_room(drawn.nbytes * (drawn.device != host), host, "Writing the draws")
+    draws = drawn.cpu().numpy()
     write_draws(out, {"draws": draws})
     order = f", with {', '.join(variables.outputs)} along axis 2" * (len(variables.outputs) > 1)
     print(f"Saved draws of shape {draws.shape} in {out}{order}.")
@@ -233,7 +236,7 @@ def main(arguments: list[str] | None = None) -> int:
         try:
             app(arguments, print_error=False, exit_on_error=False)
         except (CycloptsError, ValueError, TypeError, OSError) as error:
-            _say(f"error: {error}")
+            _say(f"error: {error}".replace("num_samples", "--num-samples"))
             return 2 if isinstance(error, CycloptsError) else 1
         except KeyboardInterrupt:
             _say("Interrupted. To go on with a fit, repeat the command with --resume.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import scores
 from ..arrays import Array, as_examples, as_tensor, check_whole
 from ..draws import check_level, checked_draws, masked, point_weights
+from ..memory import check_room
 from ..methods import LikelihoodMethod, Prediction, Predictor
 from ..seeding import seeded
 from ..solvers import Solver
@@ -97,6 +98,8 @@ def compare(
         with seeded(seed, device):
             draw, count = _source(name, method, x, y, num_samples, field)
             warn_if_few(count, level)
+            what = f"Scoring {count:,} draws of {name!r}"
+            check_room(int(count) * _bytes_to_judge(y[0]), device, what, "Lower num_samples.")
             parts = judged.split(max(1, _BLOCK // (count * y[0].numel())))
             found = [_judge(draw(part), y[part], mass[part], level) for part in parts]
             energies[name] = torch.cat([energy for energy, _, _ in found]).double().cpu().numpy()
@@ -137,6 +140,12 @@ def _source(
             f"{tuple(y.shape)}. Give (draws, examples, *points)."
         )
     return lambda rows: draws[:, rows], len(draws)
+
+
+def _bytes_to_judge(target: Tensor) -> int:
+    """About the most that :func:`_judge` holds for each draw of one example."""
+    pairs = min(_PAIRS, math.comb(target.numel(), 2))
+    return (6 * target.numel() + 3 * pairs) * target.element_size()
 
 
 def _judge(draws: Tensor, y: Tensor, mass: Tensor, level: float) -> tuple[Tensor, Tensor, Tensor]:

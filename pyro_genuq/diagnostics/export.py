@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from pyro.infer import MCMC
 from torch import Tensor
 
 from ..arrays import Array, as_examples, as_pairs, as_tensor, check_whole
+from ..memory import check_room
 from ..methods import LikelihoodMethod, MeanField, Predictor
 from ..methods.likelihood import log_score_of
 from ..seeding import seeded
@@ -70,6 +72,9 @@ def to_arviz(
             f"to_arviz takes a method such as GenUQ(net), not a {type(method).__name__}."
         )
     x, y = (as_examples(x, "x", missing=True), None) if y is None else as_pairs(x, y)
+    check_whole(num_samples, "num_samples")
+    if posterior is None:
+        _check_room(method, x, num_samples, field)
     with seeded(seed, method.device):
         chains, weights, draws, log_likelihood = _draw(method, x, y, num_samples, posterior, field)
     axes = _axes({"x": x.ndim - 1, "y": draws.ndim - 2}, dims or {})
@@ -103,6 +108,16 @@ def to_arviz(
     return xarray.DataTree.from_dict(_labelled(datasets, coords or {}))
 
 
+def _check_room(method: Predictor | Solver, x: Tensor, count: int, field: str | None) -> None:
+    """Refuse draws and weights that cannot fit together, here or on the host."""
+    with seeded(0, method.device):
+        _, weights, draws, _ = _draw(method, x[:1], None, 2, None, field)
+    # A weight that is the same in every draw is stored once.
+    each = len(x) * draws[0].nbytes + sum(w[0].nbytes for w in weights.values() if w.stride(0))
+    for device in {method.device, torch.device("cpu")}:
+        check_room(int(count) * each, device, f"{count:,} draws with their weights")
+
+
 def _draw(
     method: Predictor | Solver,
     x: Tensor,
@@ -112,7 +127,6 @@ def _draw(
     field: str | None,
 ) -> tuple[int, dict[str, Tensor], Tensor, Tensor | None]:
     """The number of chains, then the weights, outputs and log-likelihoods, draws first."""
-    check_whole(count, "num_samples")
     chains, sites = 1, {}
     if isinstance(method, MeanField):
         sites = method.sample_posterior(x, count if posterior is None else 1)

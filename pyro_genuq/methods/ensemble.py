@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..arrays import as_pairs, check_whole, joined
 from ..infer.bound_loss import SampledLoss
 from ..infer.parameters import declare_parameters
+from ..memory import check_room
 from .base import Method, data_plate
 from .prediction import Prediction
 from .predictor import Predictor, Quantity, quantity_of
@@ -47,6 +48,7 @@ class Ensemble(Predictor):
     """
 
     weight_law = "the member that a draw comes from, not a Bayesian posterior"
+    block_copies = 3
     weights: Tensor
 
     def __init__(
@@ -120,6 +122,8 @@ class Ensemble(Predictor):
         return {}
 
     def _chosen(self, count: int) -> Tensor:
+        check_whole(count, "num_samples")
+        check_room(8 * int(count), self.device, f"{count:,} draws", "Lower num_samples.")
         return torch.multinomial(self.weights, count, replacement=True)
 
     def _blocks(self, x: Tensor, chosen: Tensor) -> Iterator[Tensor]:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ..arrays import joined, sort_last
 from ..draws import check_level
+from ..memory import check_room
 
 _TAILS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015)
 LEVELS = (*_TAILS, *(step / 40 for step in range(1, 40)), *(1 - tail for tail in reversed(_TAILS)))
+NUMBERS_KEPT = 2 + len(LEVELS)  # for each point
 _BLOCK = 2**22  # elements sorted at a time
 
 
@@ -44,6 +46,7 @@ class Prediction:
     def from_draws(cls, draws: Tensor) -> "Prediction":
         """Summarise ``(draws, examples, *points)``."""
         count = len(draws)
+        check_room(4 * count * draws.element_size(), draws.device, f"Sorting {count:,} draws")
         # A new draw falls below the k-th of n with probability k / (n + 1).
         ranks = (torch.tensor(LEVELS, dtype=torch.float64) * (count + 1) - 1).clamp(0, count - 1)
         below, above = ranks.floor().long(), ranks.ceil().long()
@@ -70,7 +73,7 @@ class Prediction:
             split = [] if p.epistemic is None else [p.epistemic[None]]
             return torch.cat([p.mean[None], p.std[None], p.quantiles, *split])
 
-        table, end = joined(map(rows, parts), examples, dim=1), 2 + len(LEVELS)
+        table, end = joined(map(rows, parts), examples, dim=1), NUMBERS_KEPT
         epistemic = table[end].clone() if len(table) > end else None
         return cls(table[0].clone(), table[1].clone(), table[2:end], epistemic)
 

@@ -22,11 +22,13 @@ from ..arrays import (
 )
 from ..infer.probing import evaluating
 from ..infer.sampling import values_only
+from ..memory import check_room
 from ..resizable import Resizable
 from .normalization import Normalizer
-from .prediction import Prediction
+from .prediction import NUMBERS_KEPT, Prediction
 
 type Quantity = Callable[[Tensor], Array]
+_PROBED = 2**18  # draws × numbers in x, from which one more draw costs next to nothing
 
 
 class Predictor(Resizable, ABC):
@@ -34,6 +36,7 @@ class Predictor(Resizable, ABC):
 
     kinds: ClassVar[dict[str, Any]] = {}  # by class name, for model files
     weight_law: ClassVar[str] = "point estimate, not a Bayesian posterior"
+    block_copies: ClassVar[int] = 1  # of a block of draws, that are in memory while it is made
     known_examples: Tensor
     spared_examples: Tensor
     loss: Any  # a Pyro ELBO that also binds into a module
@@ -106,7 +109,8 @@ class Predictor(Resizable, ABC):
     ) -> Tensor:
         """Draw outputs. Their noise is independent from input to input.
 
-        Beyond the result, memory stays bounded however many draws and inputs there are.
+        Beyond the result, it holds the draws of only a few inputs at a time. A request that cannot
+        fit in memory raises ``ValueError`` at once.
 
         Args:
             x: ``(examples, ...)``.
@@ -119,6 +123,7 @@ class Predictor(Resizable, ABC):
             ``(num_samples, examples, *points)``, in the user's units.
         """
         x = _checked_request(x, num_samples, least=1)
+        self._check_room(x, num_samples, kept=0 if quantity else num_samples)
         with self.sampling(seed):
             blocks = (quantity_of(draws, quantity) for draws in self.blocks(x, num_samples))
             return joined(blocks, len(x), dim=1)
@@ -133,6 +138,7 @@ class Predictor(Resizable, ABC):
     ) -> Prediction:
         """Summarise the draws of :meth:`sample` point by point, without keeping them."""
         x = _checked_request(x, num_samples, least=2)
+        self._check_room(x, num_samples, kept=0 if quantity else NUMBERS_KEPT)
         with self.sampling(seed):
             return Prediction.joined(self.summaries(x, num_samples, quantity), len(x))
 
@@ -161,8 +167,23 @@ class Predictor(Resizable, ABC):
             return happens.to(draws.dtype).mean(0)
 
         x = _checked_request(x, num_samples, least=1)
+        self._check_room(x, num_samples, kept=0)
         with self.sampling(seed):
             return joined(map(share, self.blocks(x, num_samples)), len(x), dim=0)
+
+    def _check_room(self, x: Tensor, num_samples: int, kept: int) -> None:
+        """Refuse draws that cannot fit, if ``kept`` numbers are to be kept for each point.
+
+        ``joined`` would refuse them too, but only once the first block is drawn.
+        """
+        count = int(num_samples)  # NumPy's integers overflow
+        if count * x.numel() >= _PROBED:
+            with self.sampling(seed=0):  # leaves the caller's stream as it is
+                size = next(self.blocks(x[:1], 1)).nbytes
+            # Each further copy comes with a few indices for each draw.
+            block = count * (size + (self.block_copies - 1) * (size + 16))
+            what = f"{count:,} draws for each of {len(x):,} input(s)"
+            check_room(max(block, int(kept) * len(x) * size), self.device, what)
 
     def summaries(
         self, x: Tensor, num_samples: int, quantity: Quantity | None

@@ -37,6 +37,7 @@ class Ridge(Predictor):
         tensor([7.])
     """
 
+    block_copies = 3
     degrees: Sequence[int] = (1, 2)
     basis: Tensor  # (features, rank)
     coefficients: Tensor  # (1 + rank, P)

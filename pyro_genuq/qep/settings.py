@@ -8,6 +8,7 @@ from numbers import Real
 import torch
 
 from ..arrays import check_whole
+from ..memory import check_room
 from ..pde import Problem
 from .basis import KERNELS
 from .distribution import check_q
@@ -83,12 +84,15 @@ class Settings:
                 else len(term.points)
             )
             points += count * (len(term.reads) + 3 * term.rows * fields)
+        remedy = "Lower inducing_points, or use fewer boundary_points or observations."
         if points * most > MOST_ENTRIES:
             raise ValueError(
                 f"With {most} inducing points, the solve would need {8e-9 * points * most:.1f} GB, "
-                f"and the limit is {8e-9 * MOST_ENTRIES:.1f}. Lower inducing_points, or use fewer "
-                "boundary_points or observations."
+                f"and the limit is {8e-9 * MOST_ENTRIES:.1f}. {remedy}"
             )
+        if self.inducing_points:  # otherwise refinement may well end long before that size
+            what = f"A solve with {most} inducing points"
+            check_room(8 * points * most, torch.device("cpu"), what, remedy)
 
     def kernel_of(self, field: str, problem: Problem) -> str:
         """A field's kernel. A coefficient is seldom smooth, and data hardly show its roughness."""

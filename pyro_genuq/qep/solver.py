@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..arrays import Array
 from ..infer.parameters import declare_parameters
-from ..methods.prediction import LEVELS, Prediction
+from ..methods.prediction import LEVELS, NUMBERS_KEPT, Prediction
 from ..pde import Problem
 from ..pde.names import Derivative
 from ..pde.survey import narrow_spots
@@ -206,6 +206,7 @@ class QEP(Solver):
         if isinstance(num_samples, str):
             raise TypeError(f"Name the field by keyword, as in field={num_samples!r}.")
         read, points = self.request(points, field)
+        self.check_result(NUMBERS_KEPT, points)
         _, basis, at = self._process(read.field)
         with self.sampling(None):
             own, root = self._mean()[at], self.root[at]

@@ -17,8 +17,9 @@ from ..arrays import Array, as_examples, check_whole, joined
 from ..infer.bound_loss import SampledLoss
 from ..infer.parameters import declare_parameters
 from ..infer.sampling import values_only
+from ..memory import check_room
 from ..methods.base import data_plate
-from ..methods.prediction import Prediction
+from ..methods.prediction import NUMBERS_KEPT, Prediction
 from ..pde import Problem
 from ..pde.collocation import Collocation
 from ..pde.names import Derivative
@@ -167,6 +168,8 @@ class Solver(Resizable, ABC):
             ``(num_samples, n)``.
         """
         read, points = self.request(points, field)
+        check_whole(num_samples, "num_samples")
+        self.check_result(num_samples, points)
         with self.sampling(seed):
             parts = (self.at(each, read, points) for each in self._latent_blocks(num_samples))
             return joined(parts, num_samples, dim=0)
@@ -182,8 +185,9 @@ class Solver(Resizable, ABC):
         """Summarise the draws of :meth:`sample` point by point, without keeping them."""
         read, points = self.request(points, field)
         check_whole(num_samples, "num_samples", 2)
+        self.check_result(NUMBERS_KEPT, points)
         with self.sampling(seed):
-            latents = list(self._latent_blocks(num_samples))
+            latents = self._held_latents(num_samples, copies=1)
             blocks = (
                 torch.cat([self.at(each, read, part) for each in latents])
                 for part in points.split(max(1, _BLOCK // num_samples))
@@ -199,7 +203,7 @@ class Solver(Resizable, ABC):
         """Draws of all the model's latent sites, draws first."""
         self.check_ready(self.problem.names.derivative(None))
         with self.sampling(seed):
-            blocks = list(self._latent_blocks(num_samples))
+            blocks = self._held_latents(num_samples, copies=2)
         return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
 
     def at(self, latents: Latents, read: Derivative, points: Tensor) -> Tensor:
@@ -217,6 +221,11 @@ class Solver(Resizable, ABC):
         read, points = self.problem.names.derivative(field), self.checked(points)
         self.check_ready(read)
         return read, points
+
+    def check_result(self, count: int, points: Tensor) -> None:
+        """Refuse a result of ``count`` numbers for each point, if it cannot fit in memory."""
+        what = f"{count:,} numbers for each of {len(points):,} point(s)"
+        check_room(8 * int(count) * len(points), self.device, what)
 
     def checked(self, points: Array) -> Tensor:
         """Points of the domain, on the solver's device."""
@@ -245,6 +254,14 @@ class Solver(Resizable, ABC):
         """Run the guide for its values alone, unseen by the caller's handlers."""
         with values_only(seed, self.device):
             yield
+
+    def _held_latents(self, count: int, copies: int) -> list[Latents]:
+        """All the blocks at once, if so many copies of them fit in memory."""
+        blocks = self._latent_blocks(count)
+        first = next(blocks)
+        size = copies * int(count) * sum(site[0].nbytes for site in first.values())
+        check_room(size, self.device, f"The weights of {count:,} draws", "Lower num_samples.")
+        return [first, *blocks]
 
     def _latent_blocks(self, count: int) -> Iterator[Latents]:
         check_whole(count, "num_samples")
