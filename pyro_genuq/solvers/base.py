@@ -209,7 +209,8 @@ class Solver(Resizable, ABC):
     def at(self, latents: Latents, read: Derivative, points: Tensor) -> Tensor:
         """:meth:`evaluate`, a few points at a time."""
         draws = next(iter(latents.values())).shape[:-1]
-        parts = (self.evaluate(latents, read, p) for p in self.point_blocks(points, draws.numel()))
+        blocks = self.point_blocks(points, math.prod(draws))  # Pyro's inspection gives a tuple
+        parts = (self.evaluate(latents, read, part) for part in blocks)
         return joined(parts, len(points), dim=len(draws))
 
     def point_blocks(self, points: Tensor, draws: int) -> tuple[Tensor, ...]:
