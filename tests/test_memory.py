@@ -55,6 +55,12 @@ def test_blocks_are_not_joined_into_more_than_fits(megabyte, monkeypatch):
         opened("ridge").sample(X, 100, quantity=lambda v: v.repeat(1, 10))
 
 
+@pytest.mark.parametrize("name", ["genuq", "mean_field", "ensemble"])
+def test_too_many_draws_of_the_weights_are_refused(name, megabyte):
+    with pytest.raises(ValueError, match="Lower num_samples"):
+        opened(name).sample_weights(10**6)
+
+
 def test_the_weights_count_towards_an_export(megabyte):
     method = opened("mean_field")
     assert len(method.sample(X[:1], 4000)) == 4000

@@ -132,10 +132,14 @@ class _Search:
         self.rows = torch.arange(data.count)
         if data.count < _LEAST:
             raise ValueError(
-                f"Choosing a network takes {_LEAST} examples or more, not {data.count}."
+                f"Choosing a network takes {_LEAST} examples or more, not {data.count}. "
+                "Give more examples."
             )
         if not _varies(y for _, y in chain([(self.x, self.y)], data.everything())):
-            raise ValueError("y is the same in every example, so there is nothing to learn.")
+            raise ValueError(
+                "y is the same in every example, so there is nothing to learn. "
+                "Check that it holds the right array."
+            )
         self.steps = math.ceil(0.8 * len(self.rows) / self.batch)  # in an epoch, roughly
         self.seed = int(torch.randint(2**31, ()))
         self.scale: Tensor | None = None

@@ -17,6 +17,7 @@ from ..infer.offsets import find_slots, flat_weights, named_weights
 from ..infer.probing import call_on_batch
 from ..infer.routes import OffsetRunner
 from ..infer.selection import select_auto, select_named, select_random
+from ..memory import check_room
 from .base import Method, data_plate
 
 _STEP = 64  # on small data the spread must grow as fast as the network overfits
@@ -124,6 +125,9 @@ class GenUQ(Method):
         self, num_samples: int = 1000, *, seed: int | None = None
     ) -> dict[str, Tensor]:
         """Draw the generated weights. Their law is the same for every input."""
+        each = 3 * (len(self.positions) + max(self.hyper.widths)) * self._like().element_size()
+        what = f"{num_samples:,} draws of the weights"
+        check_room(int(num_samples) * each, self.device, what, "Lower num_samples.")
         values = flat_weights(self.net).detach()[self.positions] + self._drawn(num_samples, seed)
         return named_weights(self.net, self.positions, values)
 

@@ -14,6 +14,7 @@ from ..infer.parameters import declare_parameters
 from ..infer.probing import output_shape, widest_layer
 from ..infer.selection import real_size, select_trainable
 from ..infer.taps import plate_shape
+from ..memory import check_room
 from .base import data_plate
 from .gaussian import Gaussian
 from .likelihood import LikelihoodMethod
@@ -151,7 +152,7 @@ class MeanField(LikelihoodMethod):
     ) -> dict[str, Tensor]:
         with self.sampling(seed):
             self.prepared(as_examples(x, "x", missing=True)[:3])
-            return {"weights": self._posterior().sample((num_samples,))}
+            return {"weights": self._drawn(num_samples)}
 
     def sample_weights(
         self, num_samples: int = 1000, *, seed: int | None = None
@@ -159,7 +160,7 @@ class MeanField(LikelihoodMethod):
         if not len(self.prior):
             raise ValueError("The guide has not been built yet. Train the method first.")
         with self.sampling(seed):
-            return self.name_weights(self._posterior().sample((num_samples,)))
+            return self.name_weights(self._drawn(num_samples))
 
     def name_weights(self, weights: Tensor) -> dict[str, Tensor]:
         """Split values of the site ``"weights"`` by parameter."""
@@ -169,6 +170,11 @@ class MeanField(LikelihoodMethod):
 
     def settings(self) -> dict[str, Any]:
         return {"prior_scale": self.prior_scale, "noise": self.noise}
+
+    def _drawn(self, count: int) -> Tensor:
+        what = f"{count:,} draws of the weights"
+        check_room(int(count) * self.prior.nbytes, self.device, what, "Lower num_samples.")
+        return self._posterior().sample((count,))
 
     def _prior_scales(self, parameter: Tensor) -> Tensor:
         scale = (2 / parameter[0].numel()) ** 0.5 if parameter.ndim > 1 else 1.0
