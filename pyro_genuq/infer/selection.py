@@ -18,6 +18,7 @@ from torch.nn.modules.conv import _ConvNd
 from .probing import evaluating, layer_calls, take, trial
 
 _HEAD_ENTRIES = 4096  # of one tensor; each costs a row of the generator's last layer
+_SPARE_ENTRIES = 1024  # of a head behind varied hidden biases, beyond which it is left as it is
 _HIDDEN_UNITS = 1536  # activations that may be computed again for every draw of an example
 
 
@@ -71,7 +72,10 @@ def select_auto(net: nn.Module, x: Tensor) -> Tensor:
     chosen = {bias: _entries(bias) for bias in biases}
     hidden = any(bias not in set(heads) for bias in biases)
     for parameter in heads:
-        if real_size(parameter) <= _HEAD_ENTRIES or parameter in chosen:
+        if (
+            real_size(parameter) <= (_SPARE_ENTRIES if hidden else _HEAD_ENTRIES)
+            or parameter in chosen
+        ):
             chosen[parameter] = _entries(parameter)
         elif not hidden:  # hidden biases already vary the output smoothly with the input
             chosen[parameter] = torch.randperm(real_size(parameter))[:_HEAD_ENTRIES]

@@ -51,7 +51,7 @@ class Method(Predictor):
         self.register_buffer("filler", torch.empty(0))
         self.register_buffer("spread", self._like().new_ones(()))
         self._ready, self.builds = False, 0  # how often prepare has run
-        self._measured: dict[Any, tuple[int, int]] = {}  # probing costs more than a small request
+        self._measured: dict[Any, tuple[float, ...]] = {}  # probing costs more than a small request
         self.complete_targets = False  # fit vouches for that, so that no step needs to look
         self._takes_indices = any(
             isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules()
@@ -61,6 +61,11 @@ class Method(Predictor):
     def can_widen(self) -> bool:
         """Whether the method has noise for :meth:`set_spread` to scale."""
         return True
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The peak rate that suits the method under the default schedule, if not the usual one."""
+        return None
 
     def set_spread(self, factor: float) -> None:
         """Scale the noise that training left, where it enters the model. 1 undoes calibration."""
@@ -260,23 +265,23 @@ class Method(Predictor):
 
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         """How many examples, and how many draws of them, fit in one pass through the network."""
-        rows, most = self._capacity(self.prepared(x[:8]))
+        rows, most, outputs = self._capacity(self.prepared(x[:8]))
         # Work that precedes the noise is repeated for each block of draws, so keep those long.
-        examples = min(len(x), most, max(1, rows // min(num_samples, 256)))
+        examples = max(1, min(len(x), most, rows // min(num_samples, 256), outputs // num_samples))
         return examples, max(1, rows // examples)
 
-    def _capacity(self, inputs: Tensor) -> tuple[int, int]:
-        """The most draws, and the most examples, in one pass."""
+    def _capacity(self, inputs: Tensor) -> list[int]:
+        """The most draws and the most examples in one pass, and the most outputs to hold."""
         mesh = (
             (self.net.output_shape, self.net.subset is None)
             if isinstance(self.net, MeshNet)
             else ()
         )
         if (key := (inputs.shape[1:], *mesh)) not in self._measured:
-            self._measured[key] = self.draw_footprint(inputs), self.footprint(inputs)
-        draw, whole = self._measured[key]
+            points = output_shape(self.net, inputs).numel()
+            self._measured[key] = self.draw_footprint(inputs), self.footprint(inputs), points / 4
         block = _GPU_BLOCK if inputs.is_cuda else _BLOCK
-        return max(1, block // draw), max(1, block // whole)
+        return [max(1, int(block / size)) for size in self._measured[key]]
 
     def blocks(self, x: Tensor, num_samples: int) -> Iterator[Tensor]:
         examples, step = self.block_sizes(x, num_samples)

@@ -43,7 +43,8 @@ class GenUQ(Method):
         widths: The generator's hidden widths. The paper's are ``(10, 20, 30, 40)``.
         num_particles: Draws per example in a training step.
         beta: The energy score's exponent, in (0, 2). The paper's is 1; a smaller one gives sharper
-            draws in the same number of steps.
+            draws of a field in the same number of steps. By default ``net.genuq_beta``, which is 1
+            for an ``MLP``, or else 0.5.
 
     Example:
         >>> method = GenUQ(nn.Sequential(nn.Linear(3, 16), nn.GELU(), nn.Linear(16, 2)))
@@ -65,7 +66,7 @@ class GenUQ(Method):
         latent_size: int = LATENT_SIZE,
         widths: Sequence[int] = WIDTHS,
         num_particles: int = 16,
-        beta: float = 0.5,
+        beta: float | None = None,
     ) -> None:
         super().__init__(net)
         if fraction is not None and (weights != "random" or not 0 < fraction <= 1):
@@ -75,6 +76,7 @@ class GenUQ(Method):
             )
         self.weights = weights if isinstance(weights, str) else list(weights)
         self.fraction = fraction
+        beta = getattr(net, "genuq_beta", 0.5) if beta is None else beta
         self.loss: EnergyScore = EnergyScore(
             num_particles, beta=beta, vectorize_particles=True, max_plate_nesting=1
         )
@@ -98,6 +100,10 @@ class GenUQ(Method):
         """
         slots = find_slots(self.net, self.positions)
         return {slot.names[0]: slot.span.stop - slot.span.start for slot in slots}
+
+    @property
+    def learning_rate(self) -> float | None:
+        return getattr(self.net, "genuq_rate", None)
 
     def model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The Pyro model: latent site ``"weight_offsets"`` and observed site ``"y"``."""

@@ -41,6 +41,7 @@ class MLP(nn.Module):
     """
 
     broadcasts = True
+    genuq_beta = 1.0  # with few outputs draws often come close, and a lower one is noisy there
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class MLP(nn.Module):
         self.inputs, self.outputs, self.hidden = _shape(inputs), _shape(outputs), _shape(hidden)
         check_whole(bins, "bins", least=0)
         size, self.bins = math.prod(self.inputs), bins
+        self.genuq_rate = 1e-2 if size <= 1024 else None
         self.pieces = _Pieces(size, bins) if bins else None
         self.layers = perceptron([size * (3 if bins else 1), *self.hidden, math.prod(self.outputs)])
 

@@ -78,7 +78,7 @@ def fit(
             more for large data.
         batch_size: Of all processes together. By default 64, and less for small data or for large
             fields.
-        learning_rate: The peak rate. By default the schedule's own.
+        learning_rate: The peak rate. By default the schedule's own, but 0.01 for GenUQ on an MLP.
         schedule: ``"auto"`` is SOAP with a linear decay, weight averaging and early stopping.
             ``"paper"`` is Adam at 1e-3, 1e-4, 1e-5 and 1e-6 for 400 epochs each.
         checkpoint: A file to keep the state of training in. If it exists, training goes on from it
@@ -193,7 +193,8 @@ def train(
             member.normalize_batches(plan.trained_on)
     trainer = Trainer(members, plan, schedule, team)
     planned = epochs or schedule.epochs(trainer.steps_per_epoch)
-    rate = learning_rate or schedule.learning_rate
+    own = members[0].learning_rate if schedule.adaptive else None
+    rate = learning_rate or own or schedule.learning_rate
     history = trainer.train(planned, rate, epochs is not None, stage, hide_progress)
     if calibrate and plan.checks:
         history.spread = team.first(calibrate_spread(members, plan.checks, trainer.progress.seed))
