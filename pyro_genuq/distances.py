@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .arrays import sort_last
 
@@ -50,7 +49,7 @@ def real_points(values: Tensor, lead: int) -> Tensor:
     values = torch.view_as_real(values) if values.is_complex() else values
     if values.ndim != lead + 1:
         values = values.reshape(*values.shape[:lead], math.prod(values.shape[lead:]))
-    return values if values.dtype == torch.float64 else values.float()
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
 def summed_distances(a: Tensor, b: Tensor, beta: float) -> Tensor:
@@ -85,8 +84,8 @@ class _Energy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, draws: Tensor, target: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-        """The scores, and each point's squared distance from the draws' mean."""
-        count, centre = len(draws), draws.mean(0)
+        """The scores, and each point's squared distance from the first draw."""
+        count, centre = len(draws), draws[0]  # any draw removes a shared offset
         points = draws.new_empty(count + 1, *target.shape)
         torch.sub(draws, centre, out=points[:count])
         torch.sub(target, centre, out=points[count])
@@ -99,8 +98,8 @@ class _Energy(torch.autograd.Function):
         squares.masked_fill_(tied, 1)
         terms = squares.sqrt().sqrt_() if beta == 0.5 else squares.pow(beta / 2)  # pow is slow
         # Each pair stands twice in the matrix. A draw is drawn to the target, and from its fellows.
-        shares = gram.new_full((count, count), -0.5 / (count * (count - 1)))
-        shares = torch.constant_pad_nd(shares, (0, 1, 0, 1), 0.5 / count)
+        shares = gram.new_full((count + 1, count + 1), 0.5 / count)
+        shares[:count, :count].fill_(-0.5 / (count * (count - 1)))
         scores = terms.masked_fill_(tied, 0).mul_(shares).sum((1, 2))
         ctx.set_materialize_grads(False)
         ctx.beta = beta
@@ -109,10 +108,11 @@ class _Energy(torch.autograd.Function):
         return scores, own
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
+        if torch.is_grad_enabled():
+            raise RuntimeError("The energy score has second derivatives under torch.func only.")
         points, slopes = ctx.saved_tensors
         laplacian = slopes * grad.view(-1, 1, 1)
         laplacian.diagonal(0, 1, 2).sub_(laplacian.sum(2))
@@ -136,6 +136,6 @@ def _power(squares: Tensor, tied: Tensor, beta: float) -> Tensor:
 
 
 def _full_precision(like: Tensor) -> AbstractContextManager[Any]:
-    kind = like.device.type
+    kind = "cpu" if like.is_cpu else like.device.type
     lowered = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if lowered else nullcontext()

@@ -6,8 +6,6 @@ to score, the score is NaN, so average with ``nanmean``.
 """
 
 import math
-from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,17 +51,20 @@ def energy_score(
     check_beta(beta)
     draws, target = matched(draws, target)
     step = max(1, BLOCK // (len(draws) * max(len(draws), math.prod(target.shape[1:]))))
-    blocks = draws.split(step, 1) if len(target) > step else [draws]
-    rows = [slice(index * step, (index + 1) * step) for index in range(len(blocks))]
+    blocks = draws.split(step, 1) if len(target) > step else (draws,)
     if weights is None and mask is None:
-        quick = (quick_energy(x, target[part], beta) for x, part in zip(blocks, rows, strict=True))
-        found: list[Any] = list(takewhile(lambda scores: scores is not None, quick))
-        if len(found) == len(blocks):
-            return torch.cat(found) if len(found) > 1 else found[0]
+        found: list[Tensor] = []
+        for x, y in zip(blocks, target.split(step) if blocks[1:] else (target,), strict=True):
+            if (quick := quick_energy(x, y, beta)) is None:
+                break
+            found.append(quick)
+        else:
+            return torch.cat(found) if found[1:] else found[0]
     _, _, keep = checked_draws(draws, target, mask)
     root = None if weights is None else point_weights(weights, target).sqrt()
     scores = []
-    for x, part in zip(blocks, rows, strict=True):
+    for index, x in enumerate(blocks):
+        part = slice(index * step, (index + 1) * step)
         errors = _errors(x, target[part], None if keep is None else keep[part])
         errors = errors if root is None else errors * root[part]
         precise = errors.to(torch.promote_types(errors.dtype, torch.float64))

@@ -116,9 +116,9 @@ def test_a_race_ends_at_its_goal_or_at_its_time_limit():
     race = engression.Race(x, 100 * (x + 0.1 * torch.randn(80, 2)), *torch.arange(80).split(50))
     goal, seconds = race.theirs(epochs=20)
     assert 0.2 < goal < 3 and seconds > 0  # in standardised units
-    score, seconds = race.ours(goal, seed=0, limit=math.inf)
-    assert score <= goal and seconds > 0
-    assert race.ours(0, seed=0, limit=0)[1] == math.inf  # cut off after one epoch
+    score, seconds = race.ours(goal / 2, seed=0, limit=math.inf)
+    assert score <= goal / 2 and seconds > 0
+    assert race.ours(0, seed=0, limit=0)[0] > score  # cut off after one epoch
 
 
 def test_the_command_writes_its_figures_and_skips_what_it_cannot_run(tmp_path, monkeypatch, capsys):
