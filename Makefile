@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: benchmark demo test
+.PHONY: benchmark demo docs test
 
 demo: $(VENV)/installed
 	$(BIN)/python -m experiments.elu --methods genuq --out results/demo
@@ -10,6 +10,10 @@ demo: $(VENV)/installed
 benchmark: $(VENV)/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	$(BIN)/python -m experiments.benchmark $(if $(DATA),--data $(DATA))
+
+docs: $(VENV)/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[docs]'
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs/api build/api
 
 test: $(VENV)/installed
 	$(BIN)/ruff check
