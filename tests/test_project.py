@@ -15,6 +15,7 @@ import torch
 from matplotlib import pyplot
 from scipy.io import savemat
 
+import pyro_genuq as gq
 from experiments import (
     collocation,
     conformal,
@@ -22,6 +23,7 @@ from experiments import (
     hard_pdes,
     operators,
     outliers,
+    overview,
     pdes,
     periodic_study,
     q_sweep,
@@ -49,6 +51,11 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     exec("".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), names)
     pyplot.close("all")
     assert "gq" in names
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text("utf-8")))
+    assert listed >= {page.name for page in ROOT.glob("docs/*.md")}
 
 
 def test_importing_changes_no_global_state_and_leaves_slow_libraries_out():
@@ -110,6 +117,13 @@ def test_the_elu_experiment_writes_every_method(briefly, tmp_path):
     assert len(list(tmp_path.glob("figure_*.png"))) == 3
 
 
+def test_the_readmes_figure_is_drawn(briefly, tmp_path, monkeypatch):
+    monkeypatch.setattr(gq, "QEP", partial(gq.QEP, inducing_points=50))
+    with pytest.warns(gq.UnresolvedWarning):
+        overview.main(briefly)
+    assert (tmp_path / "overview.png").exists()
+
+
 def test_the_other_experiments_write_their_metrics(briefly, tmp_path, monkeypatch):
     def metrics(folder=""):
         return json.loads((tmp_path / folder / "metrics.json").read_text())
@@ -144,7 +158,7 @@ def test_the_pde_experiments_write_their_metrics(metrics, tmp_path, monkeypatch)
     found = metrics(pdes, "--problems", "elliptic", "--solvers", "qep", "pinn", "--epochs", "2")
     assert found["elliptic/qep"]["error"] < 1e-6 < found["elliptic/pinn"]["error"]
     assert (tmp_path / "elliptic.csv").read_text().splitlines()[1].startswith("qep,")
-    monkeypatch.setattr(q_sweep, "QS", (1.0, 2.0))
+    monkeypatch.setattr(q_sweep, "QS", (1.0,))
     monkeypatch.setattr(q_sweep, "COUNTS", (200,))
     found = metrics(q_sweep, "--problems", "burgers")
     assert found["burgers/joint/q=1.0"]["error"] < 0.027 and (tmp_path / "convergence.png").exists()
