@@ -42,8 +42,8 @@ def test_loo_matches_exact_leave_one_out_for_nuts_and_the_guide(az):
     x = torch.randn(40, 1)
     y = 0.7 * x + 0.5 * torch.randn_like(x)
     method = gq.MeanField(nn.Linear(1, 1, bias=False), prior_scale=1, noise=0.5)
-    gq.fit(method, x, y, validation=0, epochs=600, seed=0)
-    mcmc = MCMC(NUTS(method.model), num_samples=400, warmup_steps=100, disable_progbar=True)
+    gq.fit(method, x, y, validation=0, epochs=350, batch_size=40, learning_rate=0.05, seed=0)
+    mcmc = MCMC(NUTS(method.model), num_samples=300, warmup_steps=40, disable_progbar=True)
     mcmc.run(x, y)
     fits = {"vi": gq.to_arviz(method, x, y), "nuts": gq.to_arviz(method, x, y, posterior=mcmc)}
     u, v, prior = method.encode(x)[:, 0], (y - y.mean())[:, 0], y.var(correction=0)

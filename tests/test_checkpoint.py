@@ -1,3 +1,4 @@
+import os
 from itertools import count
 
 import pytest
@@ -21,6 +22,7 @@ def with_batch_norm():
 def interrupt(monkeypatch):
     """Saves after every epoch, and raises as Ctrl-C does at each of the given steps."""
     monkeypatch.setattr(checkpoint.Stage, "is_due", lambda self: True)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # hundreds of saves would wait for the disk
     descend = stepping.descend
 
     def at(*steps):

@@ -94,7 +94,7 @@ def test_a_fault_is_one_line_before_any_training(line, message, tmp_path, capsys
 
 
 def test_a_killed_fit_resumes_to_the_same_weights(tmp_path):
-    line = "fit train.npz --inputs u --outputs v --epochs 15 --ensemble 2 --device cpu --out"
+    line = "fit train.npz --inputs u --outputs v --epochs 8 --ensemble 2 --device cpu --out"
     with subprocess.Popen([*COMMAND, *line.split(), "killed"]) as process:
         while process.poll() is None and not (tmp_path / "killed.checkpoint").exists():
             time.sleep(0.01)

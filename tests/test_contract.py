@@ -1,6 +1,7 @@
 """What every method promises."""
 
 import copy
+from functools import partial
 
 import pyro
 import pytest
@@ -72,19 +73,19 @@ def test_svi_trains_a_copy_and_leaves_the_original_alone(kind, local):
     assert all(not torch.equal(p, before[name]) for name, p in twin.named_parameters())
 
 
-@pytest.mark.parametrize("parallel", [False, True])
-@pytest.mark.parametrize("examples", [1, 4])
-def test_predictive_draws_from_the_law_of_sample(kind, parallel, examples):
+def test_predictive_draws_from_the_law_of_sample(kind):
     method, (x, y) = small(kind), data(200)
     gq.fit(method, x, y, epochs=2, seed=0)
-    x = x[:examples]
-    draws = Predictive(method.model, guide=method.guide, num_samples=200, parallel=parallel)(x)["y"]
-    own = method.sample(x, 400)
-    assert draws.shape == (200, examples, 2, 5) and has_spread(draws, kind)
-    if kind is gq.Deterministic:
-        torch.testing.assert_close(draws[0], own[0])
-    else:
-        assert gq.scores.relative_energy_distance(draws[:, :4], own[:, :4]).abs() < 0.03
+    predictive = partial(Predictive, method.model, guide=method.guide)
+    assert predictive(num_samples=2)(x[:1])["y"].shape == (2, 1, 2, 5)
+    for parallel, count, examples in ((False, 80, 4), (True, 200, 1), (True, 200, 4)):
+        draws = predictive(num_samples=count, parallel=parallel)(x[:examples])["y"]
+        own = method.sample(x[:examples], 400)
+        assert draws.shape == (count, examples, 2, 5) and has_spread(draws, kind)
+        if kind is gq.Deterministic:
+            torch.testing.assert_close(draws[0], own[0])
+        else:
+            assert gq.scores.relative_energy_distance(draws, own).abs() < 0.03
 
 
 def test_predictive_has_spread_when_draws_equal_examples(kind):

@@ -99,7 +99,8 @@ def test_svi_fits_a_law_that_has_no_density(vectorize):
         with pyro.plate("data", len(y), subsample_size=200) as rows:
             pyro.sample("y", Sampler(2.0, 0.0, scale, loc), obs=y[rows])
 
-    svi = SVI(model, no_guide, Adam({"lr": 0.015}), gq.EnergyScore(vectorize_particles=vectorize))
+    loss = gq.EnergyScore(3, vectorize_particles=vectorize)
+    svi = SVI(model, no_guide, Adam({"lr": 0.015}), loss)
     for _ in range(200):
         svi.step()
     assert pyro.param("loc").item() == pytest.approx(3, abs=0.1)

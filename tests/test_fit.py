@@ -162,9 +162,9 @@ def test_bad_data_are_named(interface, spoil, message):
     ],
 )
 def test_a_network_with_a_bounded_output_reaches_its_targets(ending, shift, bounds):
-    x = torch.rand(600, 1)
+    x, options = torch.rand(600, 1), {"epochs": 25, "learning_rate": 1e-2}
     method = gq.GenUQ(nn.Sequential(gq.nets.MLP(1, 1, hidden=(16,)), ending), num_particles=4)
-    gq.fit(method, x, shift + x / 2 + 0.03 * torch.randn_like(x), epochs=50, seed=0)
+    gq.fit(method, x, shift + x / 2 + 0.03 * torch.randn_like(x), seed=0, **options)
     at = torch.tensor([[0.1], [0.5], [0.9]])
     torch.testing.assert_close(method.predict(at).mean, shift + at / 2, atol=0.025, rtol=0)
     if bounds:

@@ -26,7 +26,7 @@ def test_it_trains_on_a_coarse_grid_and_samples_on_a_fine_one(weights, tmp_path)
     method, fine = gq.GenUQ(network(), weights=weights, num_particles=4), pairs(3, 32)[0]
     spectral = next(p for p in method.net.parameters() if p.is_complex())
     before = spectral.detach().clone()
-    history = gq.fit(method, *pairs(40, 16), epochs=6, seed=0)
+    history = gq.fit(method, *pairs(40, 16), epochs=3, seed=0)
     assert history.validation[-1] < history.validation[0] and not torch.equal(spectral, before)
     draws = method.sample(fine, 5, seed=1)
     assert draws.shape == (5, 3, 1, 32, 32) and (draws.std(0) > 0).all()

@@ -34,8 +34,9 @@ def growth_data(count=500):
 
 
 def train(model, guide, *data, steps=300, vectorize=True):
+    loss = gq.EnergyScore(8 if vectorize else 3, vectorize_particles=vectorize)
     optimizer = ClippedAdam({"lr": 0.01, "lrd": 0.02 ** (1 / steps)})
-    svi = SVI(model, guide, optimizer, gq.EnergyScore(vectorize_particles=vectorize))
+    svi = SVI(model, guide, optimizer, loss)
     for _ in range(steps):
         svi.step(*data)
 

@@ -36,7 +36,8 @@ def assert_mean_field_optimum(method, mean, precision):
 
 def test_fit_on_minibatches_finds_the_mean_field_optimum():
     (x, y), method = linear_problem(), linear_method()
-    gq.fit(method, x, y, validation=linear_problem(), batch_size=12, seed=0)
+    options = {"batch_size": 24, "epochs": 400, "learning_rate": 0.02}
+    gq.fit(method, x, y, validation=linear_problem(), seed=0, **options)
     scale = y.std(correction=0)
     x, y = (x - x.mean(0)) / x.std(0, correction=0), (y - y.mean()) / scale
     assert_mean_field_optimum(method, *conjugate(x, y, NOISE / scale))
@@ -44,9 +45,9 @@ def test_fit_on_minibatches_finds_the_mean_field_optimum():
 
 def test_pyros_own_elbo_on_minibatches_finds_it_too():
     (x, y), method = linear_problem(), linear_method(num_examples=48)
-    optimizer = ClippedAdam({"lr": 0.03, "lrd": 0.998, "clip_norm": 1e6})
-    svi = SVI(method.model, method.guide, optimizer, Trace_ELBO(4, 1, vectorize_particles=True))
-    for step in range(2000):
+    optimizer = ClippedAdam({"lr": 0.05, "lrd": 0.994, "clip_norm": 1e6})
+    svi = SVI(method.model, method.guide, optimizer, Trace_ELBO(32, 1, vectorize_particles=True))
+    for step in range(700):
         svi.step(x[step % 4 :: 4], y[step % 4 :: 4])
     assert_mean_field_optimum(method, *conjugate(x, y))
 
@@ -66,7 +67,8 @@ def test_an_epochs_losses_add_up_to_the_loss_of_all_the_data():
 
 def test_nuts_finds_the_exact_posterior_of_the_data_it_is_given():
     (x, y), method = linear_problem(), linear_method(num_examples=1000)
-    mcmc = MCMC(NUTS(method.model), num_samples=500, warmup_steps=100, disable_progbar=True)
+    kernel = NUTS(method.model, step_size=0.1, adapt_mass_matrix=False)
+    mcmc = MCMC(kernel, num_samples=400, warmup_steps=60, disable_progbar=True)
     mcmc.run(x, y)
     draws, (mean, precision) = mcmc.get_samples()["weights"], conjugate(x, y)
     torch.testing.assert_close(draws.mean(0), mean, atol=0.03, rtol=0)
@@ -105,7 +107,7 @@ def test_a_covariance_that_depends_on_the_input_is_recovered():
     x, z = 2 * torch.rand(4000, 1) - 1, torch.randn(4000, 2)
     y = torch.cat([z[:, :1], 0.9 * x * z[:, :1] + 0.4 * z[:, 1:]], 1)
     method = gq.FullCovariance(gq.nets.MLP(1, 2, hidden=(16,)))
-    gq.fit(method, x, y, epochs=40, seed=0)
+    gq.fit(method, x, y, epochs=40, batch_size=256, learning_rate=2e-2, seed=0)
     for value in (-0.7, 0.7):
         expected = torch.tensor([[1, 0.9 * value], [0.9 * value, 0.81 * value**2 + 0.16]])
         found = method.sample([[value]], 20000, seed=0)[:, 0].T.cov()
@@ -116,6 +118,6 @@ def test_the_flow_learns_a_skewed_law():
     x = torch.rand(4000, 1)
     y = x + torch.empty_like(x).exponential_()
     method = gq.Flow(gq.nets.MLP(1, 1, hidden=(16,)))
-    gq.fit(method, x, y, epochs=12, seed=0)
+    gq.fit(method, x, y, epochs=12, batch_size=256, learning_rate=1e-2, seed=0)
     # The law's entropy is 1, and the best normal scores 1.42.
     assert method.log_score(x, x + torch.empty_like(x).exponential_()).mean() < 1.1

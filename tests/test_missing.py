@@ -25,7 +25,8 @@ def test_missing_outputs_pull_on_nothing(kind, points):
     y = 5 + 2 * x + 0.3 * torch.randn(400, points)
     y[(x[:, 0] > 0) & (torch.rand(400) < 0.6), 0], y[:5] = torch.nan, torch.nan
     method = kind(gq.nets.MLP(1, points, (16,)))
-    assert not gq.fit(method, x, y, epochs=30, learning_rate=2e-2, seed=0).diverged
+    options = {"epochs": 20, "learning_rate": 3e-2, "validation": 0}
+    assert not gq.fit(method, x, y, seed=0, **options).diverged
     p = method.predict([[1.0]])
     assert p.mean[0, 0].item() == pytest.approx(7, abs=0.25) and p.std[0, 0] < 0.9
     assert np.isfinite(SVI(method.model, method.guide, Adam({}), method.loss).step(x, y))
@@ -79,7 +80,7 @@ def test_a_site_without_data_follows_the_others(width, tmp_path):
     seen = y.index_fill(1, torch.tensor(3), torch.nan)
     method = gq.GenUQ(gq.nets.Channels(gq.nets.SiteNet((20,), width=width), "last"))
     with pytest.warns(gq.MissingValueWarning, match="1 of y's 20 points"):
-        gq.fit(method, x, seen, epochs=100, learning_rate=1e-2, seed=0)
+        gq.fit(method, x, seen, epochs=50, learning_rate=2e-2, seed=0)
     assert (method.predict(x).mean - y)[:, 3].square().mean().sqrt() < 0.8
     assert (method.predict(x).mean - x[..., 0] - 2)[:, 3].mean().abs() < 0.15
     gq.save(method, tmp_path / "sites.safetensors")

@@ -149,12 +149,13 @@ FORWARD = {  # a problem, its solution and the error to reach
         1e-5,
     ),
 }
+TOLERANCES = {"three dimensions and time": 1e-5}  # further digits take ten times as long
 
 
 @pytest.mark.parametrize("name", FORWARD)
 def test_forward_problems_are_accurate_and_calibrated(name):
     build, truth, most = FORWARD[name]
-    error, coverage, spread = judged(solved(build()), truth)
+    error, coverage, spread = judged(solved(build(), tolerance=TOLERANCES.get(name)), truth)
     assert error < most and coverage > 0.9
     assert spread < (10 if error > 1e-6 else 30) or spread * error < 1e-11  # rounding
 

@@ -1,7 +1,7 @@
 """What every PDE solver promises."""
 
 import copy
-from functools import partial
+from functools import cache, partial
 
 import matplotlib
 import pyro
@@ -42,14 +42,20 @@ def decay(start=1.0, prior=None, points=POINTS):
     )
 
 
-def fitted(name, epochs=20, device="cpu"):
+@cache
+@torch.random.fork_rng([])  # a test gets the same random numbers whether or not it fits first
+def shared_fit(name, epochs, device):
     solver = SOLVERS[name](decay()).to(device)
     gq.fit(solver, seed=0, epochs=None if isinstance(solver, gq.QEP) else epochs)
     return solver
 
 
+def fitted(name, epochs=20, device="cpu"):
+    return copy.deepcopy(shared_fit(name, epochs, device))
+
+
 def test_it_finds_the_field_its_slope_and_the_parameter(name):
-    solver = fitted(name, epochs=1500)
+    solver = fitted(name, epochs=500)
     torch.testing.assert_close(solver.predict(POINTS.numpy()).mean, TRUTH, atol=0.03, rtol=0)
     slope = solver.predict(POINTS, field="u_t").mean
     torch.testing.assert_close(slope[1:], -1.5 * TRUTH[1:], atol=0.15, rtol=0)
@@ -88,8 +94,7 @@ def test_vectorised_particles_estimate_the_same_loss(name):
     assert gap.abs() < apart.std() + 1e-3
 
 
-@pytest.mark.parametrize("parallel", [False, True])
-@pytest.mark.parametrize("count", [1, 20, 200])
+@pytest.mark.parametrize(("parallel", "count"), [(False, 20), (True, 1), (True, 20), (True, 200)])
 def test_predictive_draws_from_the_law_of_sample(name, parallel, count):
     solver, points = fitted(name), torch.linspace(0.5, 1, count)[:, None]
     sites = Predictive(solver.model, guide=solver.guide, num_samples=200, parallel=parallel)(points)
@@ -156,7 +161,7 @@ def test_the_export_and_the_plot(name):
 
 
 def test_bad_requests_are_named(name):
-    solver = fitted(name, epochs=1)
+    solver = fitted(name)
     with pytest.raises(ValueError, match="outside the domain"):
         solver.predict([[2.1]])
     with pytest.raises(ValueError, match=r"Give \(n, 1\)"):

@@ -118,7 +118,8 @@ def test_near_copies_need_groups_for_honest_intervals():
         *copies, groups = (v[:100].repeat_interleave(4, 0) for v in (x, y, torch.arange(500)))
         method = gq.GenUQ(gq.nets.MLP(20, (), (32,)), num_particles=4)
         split = groups if grouped else "random"
-        gq.fit(method, *copies, split=split, validation=0.4, epochs=30, seed=seed)
+        options = {"epochs": 15, "learning_rate": 1e-2}
+        gq.fit(method, *copies, split=split, validation=0.4, seed=seed, **options)
         return gq.diagnostics.coverage(method.sample(x[100:], 200), y[100:], 0.9)
 
     # Forty held-out groups leave one fit's coverage uncertain by about 0.05.
