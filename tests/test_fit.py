@@ -58,7 +58,8 @@ def test_overfitting_stops_early_and_the_best_weights_are_kept():
     best = history.validation[history.best_epoch - 1]
     assert len(history.train) < 400
     assert best <= 1.005 * min(history.validation) < 0.9 * max(history.validation[20:])
-    assert history.learning_rate[-1] < 0.1 * max(history.learning_rate)  # a second run settled
+    # A second run settled. The first, stopped in 400 of 1,200 epochs, would end above two thirds.
+    assert history.learning_rate[-1] < 0.4 * max(history.learning_rate)
     score = method.loss.loss(method.model, method.guide, x[40:], y[40:]) / 400
     assert score == pytest.approx(best, rel=0.04)
 
