@@ -52,7 +52,7 @@ def energy_score(
     draws, target = matched(draws, target)
     step = max(1, BLOCK // (len(draws) * max(len(draws), math.prod(target.shape[1:]))))
     blocks = draws.split(step, 1) if len(target) > step else (draws,)
-    if weights is None and mask is None:
+    if plain := weights is None and mask is None:
         found: list[Tensor] = []
         for x, y in zip(blocks, target.split(step) if blocks[1:] else (target,), strict=True):
             if (quick := quick_energy(x, y, beta)) is None:
@@ -67,8 +67,11 @@ def energy_score(
         part = slice(index * step, (index + 1) * step)
         errors = _errors(x, target[part], None if keep is None else keep[part])
         errors = errors if root is None else errors * root[part]
-        precise = errors.to(torch.promote_types(errors.dtype, torch.float64))
-        scores.append(energy(precise, beta).to(errors.real.dtype))
+        tried = plain and keep is None
+        score = None if tried else quick_energy(errors, torch.zeros_like(errors[0]), beta)
+        if score is None:
+            score = energy(errors.to(torch.promote_types(errors.dtype, torch.float64)), beta)
+        scores.append(score.to(errors.real.dtype))
     return _unless_missing(torch.cat(scores), target, mask)
 
 

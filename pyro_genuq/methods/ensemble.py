@@ -133,11 +133,15 @@ class Ensemble(Predictor):
 
     def _mixed(self, chosen: Tensor, draw: Callable[[Predictor, int], Tensor]) -> Tensor:
         """One draw from each of the chosen members."""
-        used, counts = (values.tolist() for values in chosen.unique(return_counts=True))
-        parts = [
-            draw(self.members[index], count) for index, count in zip(used, counts, strict=True)
-        ]
-        return torch.cat(parts)[chosen.argsort(stable=True).argsort()]
+        mixed = None
+        for index in chosen.unique().tolist():
+            places = (chosen == index).nonzero()[:, 0]
+            part = draw(self.members[index], len(places))
+            mixed = part.new_empty(len(chosen), *part.shape[1:]) if mixed is None else mixed
+            mixed = mixed.to(torch.promote_types(mixed.dtype, part.dtype))
+            mixed.index_copy_(0, places, part.to(mixed.dtype))
+        assert mixed is not None
+        return mixed
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_together": None}
@@ -182,7 +186,7 @@ def _fresh_copy(method: Any) -> Any:
 
 def _share_between(values: Tensor, chosen: Tensor, whole: Prediction) -> Tensor:
     """The share of the variance that lies between the members, less what chance puts there."""
-    scaled = ((values - whole.mean) / whole.std).where(whole.std > 0, 0)
+    scaled = (values - whole.mean).div_(whole.std).masked_fill_(whole.std == 0, 0)
     used, index, counts = chosen.unique(return_inverse=True, return_counts=True)
     sums = scaled.new_zeros(len(used), *scaled.shape[1:]).index_add_(0, index, scaled)
     between = (sums.movedim(0, -1).square() / counts).sum(-1)
