@@ -62,14 +62,14 @@ def energy_score(
             return torch.cat(found) if found[1:] else found[0]
     _, _, keep = checked_draws(draws, target, mask)
     root = None if weights is None else point_weights(weights, target).sqrt()
-    scores = []
+    scores, hopeful = [], not plain or keep is not None
     for index, x in enumerate(blocks):
         part = slice(index * step, (index + 1) * step)
         errors = _errors(x, target[part], None if keep is None else keep[part])
         errors = errors if root is None else errors * root[part]
-        tried = plain and keep is None
-        score = None if tried else quick_energy(errors, torch.zeros_like(errors[0]), beta)
+        score = quick_energy(errors, torch.zeros_like(errors[0]), beta) if hopeful else None
         if score is None:
+            hopeful = False
             score = energy(errors.to(torch.promote_types(errors.dtype, torch.float64)), beta)
         scores.append(score.to(errors.real.dtype))
     return _unless_missing(torch.cat(scores), target, mask)

@@ -61,6 +61,7 @@ def check(folder, device):
     identical(first["methods"], second["methods"])
     draws = first["noise"] + second["noise"]
     assert len(set(draws)) == len(draws) >= 8
+    assert len(set(first["shuffled"] + second["shuffled"])) == 40
 
     for whole, broken, steps in (first["resumed"], second["resumed"]):
         torch.testing.assert_close(

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pyro_genuq import scores
+from pyro_genuq.distances import energy
 
 
 @st.composite
@@ -132,6 +134,37 @@ def test_gradients_for_draws_and_target_are_those_of_the_definition(case, beta):
     found = torch.autograd.grad(scores.energy_score(*given, beta=beta) @ shares, given)
     expected = torch.autograd.grad(by_definition(*given, beta) @ shares, given)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("far", [slice(0, 1), slice(5, 6), slice(0, 8)])
+def test_an_outlier_or_a_far_cluster_keeps_the_gradient(far):
+    draws, target = torch.randn(16, 4, 50), torch.zeros(4, 50)
+    draws[far] += 1000
+    exact = draws.double().requires_grad_()
+    expected = torch.autograd.grad(by_definition(exact, target).sum(), exact)[0].float()
+    ways = [partial(scores.energy_score, target=target)]
+    ways += [partial(energy, beta=1.0)] * (far.stop - far.start == 1)  # the unchecked training loss
+    for way in ways:
+        found = torch.autograd.grad(way(draws.requires_grad_()).sum(), draws)[0]
+        assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def test_squares_that_overflow_and_conjugates_are_scored():
+    for size in (1.35e19, 1.8e19):
+        draws = torch.tensor([[[0, 0]], [[size, 0]], [[size, 1e18]]])
+        target = torch.tensor([[-1e18, 1e18]])
+        expected = by_definition(draws.double(), target.double()).float()
+        torch.testing.assert_close(scores.energy_score(draws, target), expected)
+    draws, target = torch.randn(5, 2, 3, dtype=torch.cfloat), torch.randn(2, 3, dtype=torch.cfloat)
+    expected = by_definition(*map(torch.view_as_real, (draws, target)))
+    torch.testing.assert_close(scores.energy_score(draws.conj(), target.conj()), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_second_and_forward_derivatives_match_finite_differences():
+    given = [torch.randn(shape).double().requires_grad_() for shape in ((4, 2, 3), (2, 3))]
+    assert torch.autograd.gradgradcheck(scores.energy_score, given)
+    assert torch.autograd.gradcheck(scores.energy_score, given, check_forward_ad=True)
 
 
 def test_autocast_does_not_lower_the_precision_of_a_score():

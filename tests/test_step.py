@@ -11,6 +11,7 @@ from pyro.infer import Predictive, Trace_ELBO, TraceMeanField_ELBO
 from second_device import DEVICE, SecondDevice
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_genuq as gq
 from models import burgers
@@ -151,6 +152,36 @@ def test_predictive_gives_the_same_draws_in_blocks(kind, monkeypatch):
         torch.manual_seed(1)
         draws.append(Predictive(method.model, guide=method.guide, num_samples=3, parallel=True)(x))
     torch.testing.assert_close(draws[1:], draws[:1] * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_a_later_hook_or_layer_is_heeded():
+    net, x = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(5, 3)
+    method = gq.GenUQ(net).eval()
+    method.sample(x, 2)
+    with net.register_forward_hook(lambda layer, given, output: output.softmax(1)):
+        torch.testing.assert_close(method.sample(x, 2).sum(2), torch.ones(2, 5))
+    net.append(nn.Softmax(1))
+    torch.testing.assert_close(method.sample(x, 2).sum(2), torch.ones(2, 5))
+
+
+@pytest.mark.parametrize("fraction", [0.02, 0.3])
+@pytest.mark.parametrize("net", ["mlp", "mor_physics"])
+def test_scattered_weights_train_under_autocast(net, fraction):
+    x, y = data()
+    method = built(gq.GenUQ, net, x, y, weights="random", fraction=fraction)
+    loss = method.loss(method.model, method.guide)
+    expected = value_and_grads(lambda: loss(x, y), method)[0]
+    found = value_and_grads(torch.autocast("cpu", torch.bfloat16)(lambda: loss(x, y)), method)[0]
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
+
+
+def test_a_flow_meets_a_gap_that_its_first_pass_dropped():
+    x, y = torch.randn(127, 3), torch.randn(127, 2)
+    y[5, 0] = torch.nan
+    for seed in range(5):
+        loader = DataLoader(TensorDataset(x, y), 64, shuffle=True, drop_last=True)
+        flow = gq.Flow(gq.nets.MLP(3, 2, (8,)))
+        assert not gq.fit(flow, loader, validation=0, epochs=3, seed=seed).diverged
 
 
 class Waits(TorchDispatchMode):

@@ -104,6 +104,25 @@ def noise(device):
     return draws
 
 
+def shuffled(device):
+    """The first input of each example in this rank's steps on a stream that shuffles in parts."""
+
+    class Shuffled(IterableDataset):
+        def __iter__(self):
+            for part in torch.arange(40).split(8):
+                yield from (PAIRS[row] for row in part[torch.randperm(8)])
+
+    seen, call = [], Step.__call__
+
+    def step(self, batches, rate):
+        seen.extend(batches[0][0][:, 0].tolist())
+        return call(self, batches, rate)
+
+    with mock.patch.object(Step, "__call__", step):
+        fitted(plain(), Shuffled(), validation=0, batch_size=4, epochs=1, device=device)
+    return seen
+
+
 def resumed(rank, device):
     """An unbroken fit, and one that is stopped in its third epoch. Each rank has its own disk."""
 
@@ -154,6 +173,7 @@ def everything(rank, size, device):
         name: fitted(method, X, Y, epochs=1, device=device) for name, method in unseeded.items()
     }
     found |= {"noise": noise(device), "resumed": resumed(rank, device)}
+    found["shuffled"] = shuffled(device)
     halves = DataLoader(PAIRS, 8, sampler=range(rank, 40, 2))
     found["refusals"] = [
         refusal(plain(), X + rank, Y),

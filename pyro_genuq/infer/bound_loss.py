@@ -16,8 +16,9 @@ from .parameters import undeclared
 class BoundLoss(ELBOModule):
     """An ``ELBOModule`` that also finds the parameters behind bound methods.
 
-    Their owner may offer ``shortcut(elbo, model, guide)``: a function with the same value and
-    noise that issues no Pyro statements, or None. It serves while no handler could see those.
+    Their owner may offer ``shortcut(elbo, model, guide)``: a function of ``(x, y)`` with the same
+    value and noise that issues no Pyro statements, or None. It serves while no handler could see
+    those.
     """
 
     elbo: Any
@@ -30,8 +31,9 @@ class BoundLoss(ELBOModule):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         offer = getattr(getattr(self.model, "__self__", None), "shortcut", None)
         unseen = all(type(handler) is BlockMessenger for handler in _PYRO_STACK)
-        if offer and unseen and (shortcut := offer(self.elbo, self.model, self.guide)):
-            return shortcut(*args, **kwargs)
+        paired = len(args) == 2 and isinstance(args[1], Tensor) and not kwargs
+        if offer and unseen and paired and (shortcut := offer(self.elbo, self.model, self.guide)):
+            return shortcut(*args)
         with undeclared():
             return self.elbo.differentiable_loss(self.model, self.guide, *args, **kwargs)
 

@@ -25,6 +25,7 @@ class Broadcast:
 
     def __init__(self, net: nn.Module, slots: list[Slot], calls: list[LayerCall]) -> None:
         self.net, self.slots = net, slots
+        self.parts = [(module, dict(module._modules)) for module in net.modules()]
         inner = {call.layer: call.rank - 1 - (call.example_axis == 0) for call in calls}
         varied: dict[nn.Module, VariedLayer] = {}
         for layer, own in slots_by_layer(net, slots).items():
@@ -46,6 +47,13 @@ class Broadcast:
         )
         return cls(net, slots, calls) if linear and _broadcasts(net) else None
 
+    def applies(self) -> bool:
+        """Whether the network still has its layers, and no hooks, which expect the usual axes."""
+        return not any(
+            module._forward_hooks or module._forward_pre_hooks or module._modules != children
+            for module, children in self.parts
+        )
+
     def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
         sizes = [slot.span.stop - slot.span.start for slot in self.slots]
         pieces = zip(self.slots, offsets.split(sizes, 2), strict=True)
@@ -58,7 +66,5 @@ class Broadcast:
 
 def _broadcasts(module: nn.Module) -> bool:
     kind = type(module)
-    if module._forward_hooks or module._forward_pre_hooks:  # they expect the usual axes
-        return False
     known = kind in (nn.Sequential, nn.Linear, *_POINTWISE) or vars(kind).get("broadcasts", False)
     return known and all(map(_broadcasts, module.children()))

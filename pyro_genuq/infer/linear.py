@@ -26,7 +26,7 @@ def sparse_forward(layer: nn.Linear, entries: Tensor, offsets: Tensor, x: Tensor
 def sparse_term(outputs: Tensor, x: Tensor, entries: Tensor, offsets: Tensor) -> Tensor:
     """A linear layer's outputs, plus the effect of offsets on these flat entries of its matrix."""
     rows, columns = entries // x.shape[-1], entries % x.shape[-1]
-    return outputs.index_add(-1, rows, x.index_select(-1, columns) * offsets)
+    return outputs.index_add(-1, rows, (x.index_select(-1, columns) * offsets).to(outputs.dtype))
 
 
 class _Product(torch.autograd.Function):

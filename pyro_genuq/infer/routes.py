@@ -15,6 +15,7 @@ from pyro.ops.provenance import detach_provenance, get_provenance, track_provena
 from torch import Tensor, nn, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..distances import full_precision
 from ..seeding import forked_rng
 from .batch_norm import batch_norms, noiseless_statistics
 from .broadcast import Broadcast
@@ -61,9 +62,13 @@ class OffsetRunner:
 
     def route(self, x: Tensor) -> Route:
         """The fastest route that is right in the present training and autograd modes."""
-        mode = (x.ndim, torch.is_grad_enabled(), *(module.training for module in self._modules))
-        if mode not in self._routes:
-            self._routes[mode] = self._choose(take(x, 3))
+        direct = self._broadcast if self._broadcast and self._broadcast.applies() else None
+        lowered = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+        modes = (module.training for module in self._modules)
+        if (
+            mode := (x.ndim, not direct, lowered, torch.is_grad_enabled(), *modes)
+        ) not in self._routes:
+            self._routes[mode] = self._choose(take(x, 3), direct)
         return self._routes[mode]
 
     def footprint(self, x: Tensor) -> int:
@@ -94,7 +99,7 @@ class OffsetRunner:
         with noiseless_statistics(self.net, x) if self._leaks() else nullcontext():
             return route(x, offsets)
 
-    def _choose(self, x: Tensor) -> Route:
+    def _choose(self, x: Tensor, direct: Broadcast | None) -> Route:
         routes: list[Route] = [
             partial(self._whole_net, linear=True),
             partial(self._whole_net, linear=False),
@@ -103,12 +108,12 @@ class OffsetRunner:
         ]
         if batch_norms(self.net) and not self._leaks():
             del routes[:2]
-        if self._broadcast:
-            routes.insert(0, self._broadcast)
+        if direct:
+            routes.insert(0, direct)
         with attempt(self.net, x.device):
             real = next(self.net.parameters()).real
             offsets = 0.1 * torch.randn(2, len(x), len(self.positions)).to(real)
-            with torch.no_grad(), evaluating(self.net):
+            with torch.no_grad(), evaluating(self.net), full_precision(x):
                 plain = self.net(x.clone())
                 rows = [
                     self._run(self._shared_by_batch, x, offsets[:, i:])[:, i] for i in range(len(x))
@@ -118,7 +123,7 @@ class OffsetRunner:
             for route in routes:
                 # Whatever a route cannot do, it fails at in its own way.
                 try:
-                    with evaluating(self.net):
+                    with evaluating(self.net), full_precision(x):
                         found = self._run(route, x, offsets)
                     if found.shape == truth.shape and (found - truth).abs().max() <= tolerance:
                         self._run(route, x, offsets)

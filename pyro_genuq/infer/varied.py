@@ -94,4 +94,4 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _added(base: Tensor, entries: Tensor, part: Tensor) -> Tensor:
-    return base.expand(*part.shape[:2], -1).index_add(2, entries, part)
+    return base.expand(*part.shape[:2], -1).index_add(2, entries, part.to(base.dtype))

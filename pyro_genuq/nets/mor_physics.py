@@ -69,10 +69,12 @@ class MORPhysics(nn.Module):
         fields = with_channels(u, self)
         grid, axes = u.shape[-self.grid_dims :], tuple(range(-self.grid_dims, 0))
         channel = -self.grid_dims - 1  # from the end, since draws may come before the examples
-        spectrum = torch.fft.rfftn(self.h(fields.movedim(1, -1)).movedim(-1, channel), dim=axes)
+        # Autocast lowers the perceptrons to a precision that has no complex numbers.
+        pointwise = self.h(fields.movedim(1, -1)).to(u.dtype)
+        spectrum = torch.fft.rfftn(pointwise.movedim(-1, channel), dim=axes)
         wavenumbers = _wavenumbers(grid, u) / _WAVENUMBER_UNIT
-        parts = torch.broadcast_tensors(self.g_real(wavenumbers), self.g_imag(wavenumbers))
-        g = torch.complex(*parts).movedim(-1, channel)
+        parts = (part(wavenumbers).to(u.dtype) for part in (self.g_real, self.g_imag))
+        g = torch.complex(*torch.broadcast_tensors(*parts)).movedim(-1, channel)
         if self.terms > 1:
             g = g.unflatten(channel, (self.out_channels, self.terms))
             mixed = (g * spectrum.unsqueeze(channel - 1)).sum(channel)

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
+from ..methods.together import Batch
 from .team import ALONE, Team
 
-type Batch = tuple[Tensor, Tensor]
 BLOCK = 2**20  # numbers that a pass over all the data reads at a time
 
 
@@ -25,6 +24,11 @@ class Share:
 
 class Batches(ABC):
     """Batches that can be gone through again and again."""
+
+    @property
+    def fixed(self) -> bool:
+        """Whether every pass is known to hold the same examples."""
+        return False
 
     @abstractmethod
     def shares(self, team: Team) -> Iterator[Share]:

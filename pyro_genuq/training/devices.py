@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..memory import available
 from ..methods import Predictor
 from ..solvers import Solver
 from .team import launched
@@ -56,8 +57,7 @@ def has_room(tensors: Iterable[Tensor], device: torch.device) -> bool:
     if device.type != "cuda":
         return True
     needed = sum(t.numel() * t.element_size() for t in tensors if t.device != device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return not needed or needed <= _ROOM * (torch.cuda.mem_get_info(device)[0] + cached)
+    return not needed or needed <= _ROOM * available(device)
 
 
 def delivered(values: Tensor, device: torch.device | None) -> Tensor:

@@ -1,7 +1,7 @@
 """A loss whose gradient is summed over several processes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .batches import Batch
+from .step import Loss
 from .team import Team
-
-type Loss = Callable[[Sequence[Batch]], Tensor]
 
 
 def data_parallel(loss: Loss, module: nn.Module, team: Team, device: torch.device) -> Loss:

@@ -160,6 +160,10 @@ class _RowBatches(Batches):
     size: int
     shuffle: bool
 
+    @property
+    def fixed(self) -> bool:
+        return isinstance(self.examples, TensorExamples)
+
     def shares(self, team: Team) -> Iterator[Share]:
         examples, rows = self.examples, self.rows
         if self.shuffle:

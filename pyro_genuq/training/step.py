@@ -91,7 +91,7 @@ class _Recording:
     def of(cls, loss: Loss, batches: Sequence[Batch], own: list[nn.Parameter]) -> "_Recording":
         graph, given = torch.cuda.CUDAGraph(), [(x.clone(), y.clone()) for x, y in batches]
         gc.collect()  # an earlier step's autograd nodes would tie the recording to their stream
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
             value = loss(given)
             value.backward()
         flat = [values for batch in given for values in batch]

@@ -167,6 +167,10 @@ class Team:
             return nullcontext()
         return seeded(hash((self.rank, *key)) % 2**63, device)
 
+    def common_noise(self, device: torch.device, *key: int) -> AbstractContextManager[None]:
+        """:meth:`own_noise`, but the same in every process."""
+        return Team(-2, self.size).own_noise(device, *key)
+
     def gradient_group(self, device: torch.device) -> Any:
         """NCCL if each process has a GPU to itself, which it demands, and else gloo."""
         nccl = device.type == "cuda" and distributed.is_nccl_available()

@@ -56,7 +56,7 @@ class Trainer:
         self.shares: Sequence[Share] = ()  # of the step that is being taken
         self.module, self.losses = nn.ModuleList(members), Together(members)
         self.steps_per_epoch, examples = 0, [0] * len(members)
-        self.complete = True  # whether no training target is missing
+        self.complete = all(each.fixed for each in plan.train)  # and no target is missing
         for batches in zip(*plan.train, strict=False):  # bad data are found before any step
             for index, (_, y) in enumerate(batches):
                 members[index].outputs.check_constants(y)
@@ -73,6 +73,8 @@ class Trainer:
         whole = [Share(batch, len(batch[0])) for batch in batches]
         first = team.first(self._score([whole], seed, ALONE))  # also builds waiting parameters
         team.share(self.module)
+        if not any(p.requires_grad and p.numel() for p in self.module.parameters()):
+            raise ValueError("Every parameter is frozen, so nothing can be trained. Unfreeze some.")
         if not math.isfinite(first):
             raise ValueError(
                 "The network's output is NaN or infinite before any training. It is given "
@@ -182,10 +184,13 @@ class Trainer:
         count, now = 0, self.progress
         steps = _in_step(self.plan.train, self.team)
         first = list(islice(steps, 1))  # draws the order from the stream that all processes share
-        with self.team.own_noise(self.device, now.seed, len(now.history.train)):
+        key = self.device, now.seed, len(now.history.train)
+        with self.team.common_noise(*key):  # so that all read a stream that shuffles alike
             for index, self.shares in enumerate(chain(first, steps)):
+                rate = rates[min(index, len(rates) - 1)]
                 try:
-                    loss = step([s.batch for s in self.shares], rates[min(index, len(rates) - 1)])
+                    with self.team.own_noise(*key, index):
+                        loss = step([share.batch for share in self.shares], rate)
                 except torch.linalg.LinAlgError:  # the preconditioner met a gradient with NaN
                     return math.nan
                 examples = sum(share.whole for share in self.shares)
