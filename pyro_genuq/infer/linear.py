@@ -12,7 +12,7 @@ def dense_forward(layer: nn.Linear, x: Tensor) -> Tensor:
     if len(rows) == 1:  # no larger than the matrices, and faster than a batch of thin products
         product = (layer.weight * rows).sum(1, keepdim=True)
     else:
-        product = _Product.apply(layer.weight[None], rows[None])[0]
+        product = Product.apply(layer.weight[None], rows[None])[0]
     if layer.bias is not None:
         product = product + layer.bias[:, None]
     return product.T.reshape(*x.shape[:-1], layer.out_features)
@@ -29,7 +29,7 @@ def sparse_term(outputs: Tensor, x: Tensor, entries: Tensor, offsets: Tensor) ->
     return outputs.index_add(-1, rows, (x.index_select(-1, columns) * offsets).to(outputs.dtype))
 
 
-class _Product(torch.autograd.Function):
+class Product(torch.autograd.Function):
     """``(groups, m, k)`` by ``(groups, n, k)`` to ``(groups, m, n)``."""
 
     @staticmethod
@@ -55,4 +55,4 @@ class _Product(torch.autograd.Function):
         a = a if a_dim is None else a.movedim(a_dim, axis).flatten(axis, axis + 1)
         b = b if b_dim is None else b.movedim(b_dim, axis).flatten(axis, axis + 1)
         out_dim = 2 if a_dim is None else axis
-        return _Product.apply(a, b).unflatten(out_dim, (info.batch_size, -1)), out_dim
+        return Product.apply(a, b).unflatten(out_dim, (info.batch_size, -1)), out_dim

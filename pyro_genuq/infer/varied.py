@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .linear import sparse_term
+from .linear import Product, sparse_term
 from .offsets import Slot
 
 type Parts = dict[int, Tensor]  # (draws, examples, entries) of each slot, by its span's start
@@ -73,24 +73,21 @@ class VariedLayer:
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """``rows @ weight + bias``, without a copy of what draws or examples share.
-
-    The rows come first in each product, so that their gradient is contiguous. Activations are
-    several times slower on any other.
-    """
+    """``rows @ weight + bias``, without a copy of what draws or examples share."""
     (draws, examples, _, outputs), count = weight.shape, rows.shape[2]
     if draws * examples == 1:
-        return rows @ weight[0, 0] + bias
+        return rows @ weight.flatten(0, 2) + bias
     if rows.shape[:2] == weight.shape[:2]:
         bias = bias.expand(draws, examples, 1, outputs).flatten(0, 1)
         return bias.baddbmm(rows.flatten(0, 1), weight.flatten(0, 1)).unflatten(0, weight.shape[:2])
+    # Both products give the rows a contiguous gradient. Activations are slow on any other.
     if rows.shape[1] == 1:
-        flat = rows[0, 0] @ weight.mT.flatten(0, 2).T
-        turned = flat.view(count, draws, examples, outputs).permute(1, 2, 0, 3)
+        flat = weight.mT.flatten(0, 2) @ rows.flatten(0, 2).T
+        turned = flat.view(draws, examples, outputs, count)
     else:
-        flat = rows[0] @ weight.permute(1, 0, 3, 2).flatten(1, 2).mT
-        turned = flat.view(examples, count, draws, outputs).permute(2, 0, 1, 3)
-    return turned.contiguous() + bias
+        flat = Product.apply(weight.permute(1, 0, 3, 2).flatten(1, 2), rows.squeeze(0))
+        turned = flat.view(examples, draws, outputs, count).transpose(0, 1)
+    return turned.mT + bias if outputs == 1 else turned.mT.contiguous() + bias
 
 
 def _added(base: Tensor, entries: Tensor, part: Tensor) -> Tensor:
