@@ -9,7 +9,7 @@ from pyro.optim import Adam
 from torch import nn
 
 import pyro_genuq as gq
-from pyro_genuq.methods import base
+from pyro_genuq.methods import capacity
 
 
 def small(**settings):
@@ -79,7 +79,7 @@ def test_draws_are_independent_per_input_and_an_operator_is_shared():
 def test_sampling_in_blocks_keeps_each_example_in_its_place(monkeypatch):
     method, x = small(), 10 * torch.randn(11, 3)
     whole = method.predict(x, 600)
-    monkeypatch.setattr(base, "_BLOCK", 500 * method.footprint(method.prepared(x)))
+    monkeypatch.setattr(capacity, "_BLOCK", 500 * method.footprint(method.prepared(x)))
     for mean in (method.sample(x, 600).mean(0), method.predict(x, 600).mean):
         assert ((mean - whole.mean).abs() < 0.3 * whole.std).all()
 

@@ -148,7 +148,7 @@ def test_predictive_gives_the_same_draws_in_blocks(kind, monkeypatch):
     x, y = data(5)
     method, draws = built(kind, "mor_physics", x, y), []
     for block in (2**23, 1000, 1):
-        monkeypatch.setattr("pyro_genuq.methods.base._BLOCK", block)
+        monkeypatch.setattr("pyro_genuq.methods.capacity._BLOCK", block)
         torch.manual_seed(1)
         draws.append(Predictive(method.model, guide=method.guide, num_samples=3, parallel=True)(x))
     torch.testing.assert_close(draws[1:], draws[:1] * 2, rtol=1e-4, atol=1e-4)

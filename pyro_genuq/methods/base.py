@@ -20,12 +20,11 @@ from ..nets import MLP, Channels, ConvNet, PODDeepONet, SiteNet
 from ..nets.channels import channels_first
 from ..nets.mesh_net import MeshNet
 from ..seeding import forked_rng
+from .capacity import Capacity
 from .moments import Moments
 from .normalization import Normalizer
 from .predictor import Predictor
 from .units import grid_axes, output_units
-
-_BLOCK, _GPU_BLOCK = 2**23, 2**25  # numbers that one pass through the network may hold in a tensor
 
 
 class Method(Predictor):
@@ -51,7 +50,7 @@ class Method(Predictor):
         self.register_buffer("filler", torch.empty(0))
         self.register_buffer("spread", self._like().new_ones(()))
         self._ready, self.builds = False, 0  # how often prepare has run
-        self._measured: dict[Any, tuple[float, ...]] = {}  # probing costs more than a small request
+        self._measured: dict[Any, Capacity] = {}
         self.complete_targets = False  # fit vouches for that, so that no step needs to look
         self._takes_indices = any(
             isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules()
@@ -261,27 +260,21 @@ class Method(Predictor):
 
     def rows_at_once(self, inputs: Tensor) -> int | None:
         """How many draws of an encoded example fit in one pass; None where autograd keeps all."""
-        return None if torch.is_grad_enabled() else self._capacity(inputs)[0]
+        return None if torch.is_grad_enabled() else self._capacity(inputs).rows
 
     def block_sizes(self, x: Tensor, num_samples: int) -> tuple[int, int]:
         """How many examples, and how many draws of them, fit in one pass through the network."""
-        rows, most, outputs = self._capacity(self.prepared(x[:8]))
-        # Work that precedes the noise is repeated for each block of draws, so keep those long.
-        examples = max(1, min(len(x), most, rows // min(num_samples, 256), outputs // num_samples))
-        return examples, max(1, rows // examples)
+        return self._capacity(self.prepared(x[:8])).sizes(len(x), num_samples)
 
-    def _capacity(self, inputs: Tensor) -> list[int]:
-        """The most draws and the most examples in one pass, and the most outputs to hold."""
-        mesh = (
-            (self.net.output_shape, self.net.subset is None)
-            if isinstance(self.net, MeshNet)
-            else ()
-        )
-        if (key := (inputs.shape[1:], *mesh)) not in self._measured:
-            points = output_shape(self.net, inputs).numel()
-            self._measured[key] = self.draw_footprint(inputs), self.footprint(inputs), points / 4
-        block = _GPU_BLOCK if inputs.is_cuda else _BLOCK
-        return [max(1, int(block / size)) for size in self._measured[key]]
+    def _capacity(self, inputs: Tensor) -> Capacity:
+        net = self.net
+        mesh = (net.output_shape, net.subset is None) if isinstance(net, MeshNet) else ()
+        if (key := (inputs.shape[1:], *mesh)) not in self._measured:  # probing is slow
+            sizes = self.footprint(inputs), self.draw_footprint(inputs)
+            self._measured[key] = Capacity(
+                *sizes, output_shape(net, inputs).numel(), inputs.is_cuda
+            )
+        return self._measured[key]
 
     def blocks(self, x: Tensor, num_samples: int) -> Iterator[Tensor]:
         examples, step = self.block_sizes(x, num_samples)
