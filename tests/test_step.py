@@ -2,7 +2,6 @@
 
 import copy
 import traceback
-import warnings
 
 import pyro
 import pytest
@@ -17,8 +16,8 @@ import pyro_genuq as gq
 from models import burgers
 from pyro_genuq.infer.broadcast import Broadcast
 from pyro_genuq.infer.split_stack import SplitStack
-from pyro_genuq.training import step as stepping
 from pyro_genuq.training.schedules import SCHEDULES, descend
+from pyro_genuq.training.step import Step
 
 KINDS = [
     gq.GenUQ,
@@ -271,36 +270,19 @@ def test_a_solver_runs_on_another_device(size):
 @gpu
 @pytest.mark.parametrize("net", NETS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gpu_replays_the_steps_that_it_would_take(kind, net, monkeypatch):
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_step_on_a_gpu_never_waits(kind, net, monkeypatch):
     x, y = (values.cuda() for values in data(50))
-    start, steps, plain = built(kind, net, x, y), [], stepping.Step.__call__
+    steps, plain = [], Step.__call__
 
-    def watched(step, *args):
-        steps.append(step)
-        with stepping._waits() if len(steps) in (9, 10) else warnings.catch_warnings() as waits:
-            loss = plain(step, *args)
-        assert not waits
-        return loss
+    def watched(*args):
+        torch.cuda.set_sync_debug_mode("error" if steps else "default")
+        try:
+            steps.append(plain(*args))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return steps[-1]
 
-    monkeypatch.setattr(stepping.Step, "__call__", watched)
-    options = {"validation": 0, "epochs": 4, "batch_size": 16, "seed": 0}
-    replayed = gq.fit(copy.deepcopy(start), x, y, schedule="paper", **options)
-    assert len(steps[0].recordings) == 2
-    start.replayable = False
-    stepped = gq.fit(copy.deepcopy(start), x, y, schedule="paper", **options)
-    assert not steps[-1].recordings
-    assert replayed.train == pytest.approx(stepped.train, rel=1e-3)
-
-
-@gpu
-def test_a_gpu_runs_the_python_of_a_users_network_at_every_step():
-    class Counting(nn.Linear):
-        calls = 0
-
-        def forward(self, x):
-            Counting.calls += torch.is_grad_enabled()
-            return super().forward(x)
-
-    x, y = (values.cuda() for values in data(32))
-    gq.fit(gq.Deterministic(Counting(12, 12)), x, y, validation=0, epochs=20, batch_size=16)
-    assert Counting.calls >= 40
+    monkeypatch.setattr(Step, "__call__", watched)
+    gq.fit(built(kind, net, x, y), x, y, validation=0, epochs=2, batch_size=16, seed=0)
+    assert len(steps) == 8 and all(loss.is_cuda and loss.isfinite() for loss in steps)

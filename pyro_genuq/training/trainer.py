@@ -135,10 +135,10 @@ class Trainer:
         if saved:
             self._unpack(saved, optimizers, average)
         if self.team.size == 1:
-            step = Step(self.module, self._loss, optimizers, average)
+            step = Step(self._loss, optimizers, average)
         else:
             loss = data_parallel(self._own_loss, self.module, self.team, self.device)
-            step = Step(self.module, loss, optimizers, average, replay=False)
+            step = Step(loss, optimizers, average)
         bar = tqdm(total=now.epochs, initial=done, unit="epoch", disable=self.hide_bar, leave=False)
         self.module.zero_grad()
         try:
