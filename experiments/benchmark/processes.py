@@ -16,7 +16,7 @@ from ..runs import Scores
 from . import fresh
 from .findings import Findings, Options, Table, Target
 
-EPOCHS, BATCH = 15, 64
+EPOCHS, BATCH = 50, 64  # a few fits are still on a plateau after 15 epochs
 
 
 def run(options: Options) -> Findings:
@@ -34,6 +34,7 @@ def run(options: Options) -> Findings:
         rows[name] = {
             "RED": mean(reds),
             "standard error": stdev(reds) / math.sqrt(len(reds)),
+            "worst": max(reds),
             "fit seconds": mean(run["seconds"] for run in runs),
             "processes": runs[0]["processes"],
         }
