@@ -183,6 +183,22 @@ def test_a_flow_meets_a_gap_that_its_first_pass_dropped():
         assert not gq.fit(flow, loader, validation=0, epochs=3, seed=seed).diverged
 
 
+@pytest.mark.parametrize(("net", "still"), [("mor_physics", 4), ("mlp", 0)])
+def test_noise_on_several_heads_waits_for_the_mean(net, still, monkeypatch):
+    x, y = data(32)
+    method, moved, plain = built(gq.GenUQ, net, x, y), [], Step.__call__
+    start = copy.deepcopy(method.hyper.state_dict())
+
+    def watched(*args):
+        loss = plain(*args)
+        moved.append(any(not v.equal(start[k]) for k, v in method.hyper.state_dict().items()))
+        return loss
+
+    monkeypatch.setattr(Step, "__call__", watched)
+    gq.fit(method, x, y, validation=0, epochs=10, batch_size=16)
+    assert moved == [False] * still + [True] * (20 - still)
+
+
 class Waits(TorchDispatchMode):
     """Notes the operations that would make the host wait for a GPU."""
 

@@ -114,9 +114,9 @@ def shuffled(device):
 
     seen, call = [], Step.__call__
 
-    def step(self, batches, rate):
+    def step(self, batches, *rest):
         seen.extend(batches[0][0][:, 0].tolist())
-        return call(self, batches, rate)
+        return call(self, batches, *rest)
 
     with mock.patch.object(Step, "__call__", step):
         fitted(plain(), Shuffled(), validation=0, batch_size=4, epochs=1, device=device)

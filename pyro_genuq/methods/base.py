@@ -66,6 +66,10 @@ class Method(Predictor):
         """The peak rate that suits the method under the default schedule, if not the usual one."""
         return None
 
+    def late_parameters(self) -> list[nn.Parameter]:
+        """Those that the default schedule leaves alone in its first steps."""
+        return []
+
     def set_spread(self, factor: float) -> None:
         """Scale the noise that training left, where it enters the model. 1 undoes calibration."""
         self.spread.fill_(factor)

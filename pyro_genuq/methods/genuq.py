@@ -148,6 +148,14 @@ class GenUQ(Method):
         """
         return Operator(self, self._drawn(1, seed)[0])
 
+    def late_parameters(self) -> list[nn.Parameter]:
+        # Two heads may multiply each other, so that negating both gives the same function. Noise
+        # that grows before the mean is learned can span both signs, and its draws then keep a
+        # bridge of near-zero outputs between them.
+        slots = [slot for slot in find_slots(self.net, self.positions) if slot.entries is None]
+        heads = sum(self.net.get_parameter(slot.names[0]).ndim > 1 for slot in slots)
+        return list(self._generator.parameters()) if heads > 1 else []
+
     def set_spread(self, factor: float) -> None:
         super().set_spread(factor)
         generator = self._generator

@@ -21,10 +21,14 @@ class Step:
     optimizers: list[Optimizer]
     average: Average | None
 
-    def __call__(self, batches: Sequence[Batch], learning_rate: float) -> Tensor:
-        """The loss before the step, on its device."""
+    def __call__(
+        self, batches: Sequence[Batch], learning_rate: float, waiting: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """The loss before the step, on its device. The ``waiting`` parameters stay as they are."""
         loss = self.loss(batches)
         loss.backward()
+        for parameter in waiting:
+            parameter.grad = None
         descend(self.optimizers, learning_rate)
         if self.average:
             self.average.update()

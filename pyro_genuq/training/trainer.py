@@ -28,6 +28,7 @@ from .team import ALONE, Team
 from .weights import Average, Snapshot
 
 _BLOW_UP = 30  # times the starting loss
+_LATE = 60  # steps before a method's late parameters train, but at most a fifth of a run
 
 
 @dataclass
@@ -139,6 +140,8 @@ class Trainer:
         else:
             loss = data_parallel(self._own_loss, self.module, self.team, self.device)
             step = Step(loss, optimizers, average)
+        late = [p for member in self.members for p in member.late_parameters()]
+        delay = min(_LATE, total // 5) if self.schedule.adaptive and now.run < 2 else 0
         bar = tqdm(total=now.epochs, initial=done, unit="epoch", disable=self.hide_bar, leave=False)
         self.module.zero_grad()
         try:
@@ -146,7 +149,7 @@ class Trainer:
             for epoch in range(done, now.epochs):
                 steps = range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
                 rates = [rate * self.schedule.rate(index, total) for index in steps]
-                history.train.append(self._epoch(step, rates))
+                history.train.append(self._epoch(step, rates, late, delay - steps.start))
                 history.learning_rate.append(rates[-1])
                 # Running statistics follow each process's own examples, and hardware may round.
                 self.team.copy_first([*self.best.live, *(average.saved if average else ())])
@@ -179,7 +182,7 @@ class Trainer:
         factor = self.team.size * len(batches) / sum(share.whole for share in self.shares)
         return _counted(self.losses(batches), self.shares) * factor
 
-    def _epoch(self, step: Step, rates: list[float]) -> float:
+    def _epoch(self, step: Step, rates: list[float], late: Sequence[Tensor], delay: int) -> float:
         total: Tensor | float = 0.0
         count, now = 0, self.progress
         steps = _in_step(self.plan.train, self.team)
@@ -190,7 +193,8 @@ class Trainer:
                 rate = rates[min(index, len(rates) - 1)]
                 try:
                     with self.team.own_noise(*key, index):
-                        loss = step([share.batch for share in self.shares], rate)
+                        batches = [share.batch for share in self.shares]
+                        loss = step(batches, rate, late if index < delay else ())
                 except torch.linalg.LinAlgError:  # the preconditioner met a gradient with NaN
                     return math.nan
                 examples = sum(share.whole for share in self.shares)
