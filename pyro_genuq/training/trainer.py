@@ -23,7 +23,7 @@ from .history import History
 from .parallel import data_parallel
 from .plan import Plan
 from .schedules import Schedule
-from .step import Step
+from .step import Loss, Step
 from .team import ALONE, Team
 from .weights import Average, Snapshot
 
@@ -135,11 +135,10 @@ class Trainer:
         done, total = len(history.train) - now.start, now.epochs * self.steps_per_epoch
         if saved:
             self._unpack(saved, optimizers, average)
-        if self.team.size == 1:
-            step = Step(self._loss, optimizers, average)
-        else:
-            loss = data_parallel(self._own_loss, self.module, self.team, self.device)
-            step = Step(loss, optimizers, average)
+        loss: Loss = self._loss
+        if self.team.size > 1:
+            loss = data_parallel(loss, self.module, self.team, self.device)
+        step = Step(loss, optimizers, average)
         late = [p for member in self.members for p in member.late_parameters()]
         delay = min(_LATE, total // 5) if self.schedule.adaptive and now.run < 2 else 0
         bar = tqdm(total=now.epochs, initial=done, unit="epoch", disable=self.hide_bar, leave=False)
@@ -174,11 +173,7 @@ class Trainer:
             member.complete_targets = complete
 
     def _loss(self, batches: Sequence[Batch]) -> Tensor:
-        """The sum over the members of their mean loss for an example."""
-        return self.losses(batches).sum() * (len(batches) / sum(len(x) for x, _ in batches))
-
-    def _own_loss(self, batches: Sequence[Batch]) -> Tensor:
-        """Of this process's shares, such that the team's mean is :meth:`_loss` of the batches."""
+        """The sum over the members of their mean loss for an example, once the team averages."""
         factor = self.team.size * len(batches) / sum(share.whole for share in self.shares)
         return _counted(self.losses(batches), self.shares) * factor
 
